@@ -1,0 +1,1 @@
+"""Stable addresses for etcd members and kubelets behind NAT."""

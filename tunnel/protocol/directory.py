@@ -1,0 +1,71 @@
+"""Who is in the cluster, at which addresses, and who may reach what."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from tunnel.address import Address
+
+NAME_PATTERN = r"\A[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?\Z"
+Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+BUILT_IN_PORTS = {"etcd-peer": 2380, "etcd-client": 2379, "kubelet": 10250, "apiserver": 6443}
+# Every agent answers this itself. No user's service can be called so, and it gets no port.
+RESPONDER = "@responder"
+
+
+class Role(StrEnum):
+    MEMBER = "member"
+    WORKER = "worker"
+
+    def may_reach(self, service: str) -> bool:
+        return self is Role.MEMBER or service in ("apiserver", RESPONDER)
+
+    def may_talk_to(self, other: "Role") -> bool:
+        return Role.MEMBER in (self, other)
+
+
+class Target(Struct, frozen=True):
+    node: str
+    service: str
+
+    def __str__(self) -> str:
+        return f"{self.node}/{self.service}"
+
+
+class Service(Struct, frozen=True):
+    name: Name
+    port: Port  # the virtual port, the same on every relay
+    node_port: Port = 0  # where it listens on its node; 0 for a socket file
+
+
+class Node(Struct, frozen=True):
+    name: Name
+    role: Role
+    key: str | None = None  # its key's fingerprint; None until it joins
+    revoked: bool = False
+    services: tuple[Service, ...] = ()
+    node_ips: tuple[str, ...] = ()  # the private addresses that the cluster knows it by
+    address: str | None = None  # its own IP on the relay, where services keep their native ports
+
+    def service(self, name: str) -> Service | None:
+        return next((service for service in self.services if service.name == name), None)
+
+
+class Directory(Struct, frozen=True):
+    """The registry without its secrets. `version` rises with every change."""
+
+    version: int = 0
+    nodes: dict[Name, Node] = {}
+    relays: tuple[Address, ...] = ()  # what agents dial; each host also offers the virtual ports
+
+    def seen_by(self, node: Node) -> "Directory":
+        """What `node` is told: itself, and the nodes that it may talk to."""
+        nodes = {
+            name: other
+            for name, other in self.nodes.items()
+            if name == node.name or node.role.may_talk_to(other.role)
+        }
+        return Directory(self.version, nodes, self.relays)
