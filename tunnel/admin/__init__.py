@@ -1,0 +1,1 @@
+"""The owner-only socket through which commands talk to a running relay or agent."""
