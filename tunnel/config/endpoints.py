@@ -1,0 +1,141 @@
+"""Parsers for where to listen, whom to dial and whom to admit; each raises only UsageError."""
+
+import ipaddress
+import os
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tunnel.address import Address, UnixAddress, as_ip, parse_address, parse_host, parse_port
+from tunnel.config.limits import MAX_SOCKET_PATH_BYTES
+from tunnel.config.values import parse_path
+from tunnel.errors import UsageError
+
+LINK_PORT = 4433
+ALL_ADDRESSES = "::"
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class Allow(Struct, frozen=True):
+    networks: tuple[Network, ...] = ()
+    members: bool = False  # a member's address may reach even a service that lets anyone in
+
+
+def parse_ip(text: str) -> str:
+    ip = as_ip(parse_host(text))
+    if ip is None or ip.is_unspecified or ip.is_multicast:
+        raise UsageError(f"{text!r} is not the IP address of one host")
+    return str(ip)
+
+
+def parse_port_range(text: str) -> range:
+    low, dash, high = text.partition("-")
+    if not dash:
+        raise UsageError(f"{text!r} is not a range of ports; write LOW-HIGH, as in 20000-29999")
+    ports = range(parse_port(low), parse_port(high) + 1)
+    if not ports:
+        raise UsageError(f"the range {text!r} runs backwards; write the lower port first")
+    return ports
+
+
+def parse_listener(text: str) -> Address:
+    """HOST:PORT, or :PORT for all addresses."""
+    text = text.strip()
+    if text.startswith(":") and text.count(":") == 1:
+        return Address(ALL_ADDRESSES, parse_port(text[1:]))
+    return parse_address(text)
+
+
+def parse_link_address(text: str, port: int = LINK_PORT) -> Address:
+    """Like a listener, but the port may be left out."""
+    text = text.strip()
+    if ":" not in text or text.endswith("]") or as_ip(text):
+        return Address(parse_host(text), port)
+    return parse_listener(text)
+
+
+def parse_relay(text: str, port: int = LINK_PORT) -> Address:
+    address = parse_link_address(text, port)
+    if _is_wildcard(address.host):
+        raise UsageError(f"nobody can dial {text!r}; give the relay's public IP address or name")
+    return address
+
+
+def parse_public(text: str) -> str:
+    """HOST or HOST:PORT, in the one spelling that compares equal."""
+    address = parse_relay(text, port=0)
+    return str(address) if address.port else address.host
+
+
+def parse_socket(text: str) -> Address | UnixAddress:
+    scheme, _, path = text.strip().partition(":")
+    if scheme.lower() == "unix":
+        return UnixAddress(str(parse_path(path.removeprefix("//"))))
+    return parse_address(text)
+
+
+def parse_proxy(text: str) -> Address | UnixAddress:
+    address = parse_socket(text)
+    if isinstance(address, Address):
+        ip = as_ip(address.host)
+        if not (ip.is_loopback if ip else address.host == "localhost"):
+            raise UsageError(
+                f"other hosts could use a proxy on {address}; "
+                f"use 127.0.0.1:{address.port} or unix:PATH"
+            )
+    return address
+
+
+def check_socket_path(address: UnixAddress) -> None:
+    if len(os.fsencode(address.path)) > MAX_SOCKET_PATH_BYTES:
+        raise UsageError(
+            f"{address} is longer than the {MAX_SOCKET_PATH_BYTES} bytes that the kernel allows; "
+            "choose a shorter path"
+        )
+
+
+def parse_store_url(text: str) -> str:
+    scheme, _, rest = text.strip().partition("://")
+    if "@" in text:
+        raise UsageError("a store URL takes no password; use store-cert and store-key")
+    if scheme.lower() not in ("http", "https"):
+        raise UsageError(f"{text!r} is not an etcd client URL; write https://HOST:PORT")
+    return f"{scheme.lower()}://{parse_address(rest.removesuffix('/'))}"
+
+
+def parse_source(text: str) -> Network | None:
+    """A network to admit, or None for `members`."""
+    if text.strip().lower() == "members":
+        return None
+    try:
+        interface = ipaddress.ip_interface(text.strip())
+    except ValueError:
+        raise UsageError(f"{text!r} is not an IP address, a CIDR range or `members`") from None
+    if interface.ip != interface.network.network_address:
+        raise UsageError(
+            f"{text!r} is ambiguous; write {interface.network} for the network "
+            f"or {interface.ip} for the one host"
+        )
+    return interface.network
+
+
+def collect_sources(sources: Sequence[Network | None]) -> Allow:
+    return Allow(tuple(network for network in sources if network is not None), None in sources)
+
+
+def overlap(one: Address | UnixAddress, other: Address | UnixAddress) -> bool:
+    """Whether two listeners cannot both be bound."""
+    if isinstance(one, UnixAddress) or isinstance(other, UnixAddress):
+        return one == other
+    return one.port == other.port and (
+        _covers(one.host, other.host) or _covers(other.host, one.host)
+    )
+
+
+def _covers(host: str, other: str) -> bool:
+    return host in (other, ALL_ADDRESSES) or (host == "0.0.0.0" and ":" not in other)
+
+
+def _is_wildcard(host: str) -> bool:
+    return host in (ALL_ADDRESSES, "0.0.0.0")
