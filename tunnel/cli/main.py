@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from tunnel import __version__
 from tunnel.errors import TunnelError
 
 COMMANDS = (
@@ -46,7 +47,7 @@ class LazyGroup(click.Group):
     cls=LazyGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="tunnel", message="tunnel %(version)s")
+@click.version_option(__version__, message="tunnel %(version)s")
 def group() -> None:
     """Stable addresses for etcd members and kubelets behind NAT.
 
