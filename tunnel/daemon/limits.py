@@ -1,0 +1,19 @@
+"""The limits and timeouts of the process itself."""
+
+DRAIN_SECONDS = 5.0  # for flows to finish or move; well within any supervisor's patience
+DRAIN_POLL_SECONDS = 0.02
+FAREWELL_SECONDS = 0.1  # for the last resets and goodbyes to leave before the sockets close
+SAVE_RETRY_SECONDS = 5.0  # after a full disk refused the enrolment
+
+LOG_BACKLOG_LINES = 10_000  # held for a stalled reader of the log; later lines are dropped
+LOG_FLUSH_SECONDS = 1.0  # at exit
+LOG_VALUE_CHARACTERS = 1000  # our longest advice fits; a peer's essay does not
+
+MAX_DESCRIPTORS = 1 << 20  # the kernel's usual ceiling, for when the hard limit is higher still
+# The byte path makes many short-lived objects and few cycles; CPython's 700 collects too often.
+GC_YOUNG_OBJECTS = 10_000
+
+HTTP_REQUEST_BYTES = 8192  # a scraper's request is about 300
+HTTP_SECONDS = 5.0  # for the whole exchange
+HTTP_CONNECTIONS = 32
+EVENT_SERIES = 500  # pairs of event and reason in the metrics; there are about a hundred
