@@ -11,7 +11,7 @@ from msgspec import Struct
 from tunnel.admin.messages import GetDirectory, GetStatus, OpenFlow, decode_reply, encode_request
 from tunnel.admin.state import socket_path
 from tunnel.admin.status import Status
-from tunnel.config.state import default_state
+from tunnel.config.common import default_state
 from tunnel.errors import TunnelError
 from tunnel.protocol.directory import Directory, Target
 
