@@ -1,0 +1,143 @@
+"""The recipe for a kubeadm node: flags for `init` and `join`, and patches for the static pods."""
+
+from pathlib import PurePosixPath
+
+from tunnel.admin.status import Status
+from tunnel.advertise.apiserver import EGRESS_FILE, egress_selector
+from tunnel.advertise.cluster import (
+    LOCAL_APISERVER,
+    choose_way,
+    control_plane_flags,
+    find_node,
+    forward_flag,
+    private_ip,
+    proxies_of,
+)
+from tunnel.advertise.kubelet import node_ip_flags
+from tunnel.advertise.recipe import Recipe, as_yaml
+from tunnel.errors import UsageError
+from tunnel.protocol.directory import Directory, Node, Role
+
+PATCHES = "/etc/kubernetes/tunnel/patches"
+_KUBELET_NOTE = "The kubelet's flags go into KUBELET_EXTRA_ARGS. It gets no HTTPS_PROXY."
+_JOIN_NOTE = "Add the credentials that `kubeadm token create --print-join-command` gives to join."
+
+
+def advise(status: Status, directory: Directory, name: str, via: str | None) -> Recipe:
+    way = choose_way(via, "kubeadm", ("proxy", "relay"))
+    node = find_node(directory, name)
+    node_ip = private_ip(node, "kubeadm")
+    forward = forward_flag(LOCAL_APISERVER, _control_planes(directory, node))
+    if node.role is Role.WORKER:
+        return Recipe(
+            summary=f"{name} as a kubeadm worker.",
+            flags={
+                "tunnel agent": (forward,),
+                "kubelet": node_ip_flags(node),
+                "kubeadm join": (str(LOCAL_APISERVER), f"--node-name={name}"),
+            },
+            notes=(_KUBELET_NOTE, _JOIN_NOTE),
+        )
+
+    proxies = proxies_of(status, name)
+    agent = [*control_plane_flags(node_ip), forward, f"--proxy=unix:{proxies.socket}"]
+    files = {EGRESS_FILE: egress_selector(proxies.socket)}
+    files |= _apiserver_patches(node_ip, proxies.socket)
+    notes = [_KUBELET_NOTE, _JOIN_NOTE, "Start the agent first. Only the first node runs init."]
+    environment = {}
+    if way == "proxy":
+        advertised = node_ip
+        variables = proxies.environment(node.node_ips)
+        agent.append(f"--proxy={proxies.address}")
+        files[f"{PATCHES}/etcd+strategic.yaml"] = as_yaml(_pod("etcd", env=_env(variables)))
+        environment["kubeadm join"] = variables
+        notes.append("kubeadm upgrade and reset dial the other members too: give them the same.")
+    else:
+        advertised = _relay_address(node)
+        # The advertised address is the relay's, so etcd cannot listen on it.
+        files[f"{PATCHES}/etcd+json.yaml"] = _more_flags(
+            "--listen-peer-urls=https://127.0.0.1:2380",
+            "--listen-client-urls=https://127.0.0.1:2379",
+        )
+    both = (
+        f"--node-name={name}",
+        f"--apiserver-advertise-address={advertised}",
+        f"--patches={PATCHES}",
+        f"--ignore-preflight-errors=Port-{LOCAL_APISERVER.port}",  # the agent has it on loopback
+    )
+    return Recipe(
+        summary=f"{name} as a kubeadm control plane node, with etcd at {advertised}.",
+        files=files,
+        flags={
+            "tunnel agent": tuple(agent),
+            "kubelet": node_ip_flags(node),
+            "kubeadm init": (f"--control-plane-endpoint={LOCAL_APISERVER}", *both),
+            "kubeadm join": (str(LOCAL_APISERVER), "--control-plane", *both),
+        },
+        environment=environment,
+        notes=tuple(notes),
+    )
+
+
+def _control_planes(directory: Directory, node: Node) -> list[Node]:
+    """Members that expose an API server, or are yet to join and may; and `node` if a member."""
+    servers = [
+        member
+        for _, member in sorted(directory.nodes.items())
+        if member.role is Role.MEMBER and not member.revoked
+        if member == node or member.key is None or member.service("apiserver")
+    ]
+    if not servers:
+        raise UsageError(
+            "no member exposes an API server; "
+            "set up a control plane node first, with `tunnel advertise MEMBER --for kubeadm`"
+        )
+    return servers
+
+
+def _relay_address(node: Node) -> str:
+    if node.address is None:
+        raise UsageError(
+            f"kubeadm fixes etcd's ports, so --via relay needs an IP on the relay for {node.name}; "
+            f"run `tunnel node {node.name} --address IP` there, or use --via proxy"
+        )
+    return node.address
+
+
+def _apiserver_patches(node_ip: str, socket: str) -> dict[str, str]:
+    # The socket's folder is mounted, since the agent makes the socket anew at each start.
+    mounted = (
+        ("tunnel-egress-selector", EGRESS_FILE, "File"),
+        ("tunnel-socket", str(PurePosixPath(socket).parent), "Directory"),
+    )
+    pod = _pod(
+        "kube-apiserver",
+        # kubeadm copies its own HTTPS_PROXY into the pod.
+        env=_env({"HTTPS_PROXY": ""}),
+        volumeMounts=[
+            {"name": name, "mountPath": path, "readOnly": True} for name, path, _ in mounted
+        ],
+    )
+    pod["spec"]["volumes"] = [
+        {"name": name, "hostPath": {"path": path, "type": kind}} for name, path, kind in mounted
+    ]
+    return {
+        f"{PATCHES}/kube-apiserver+strategic.yaml": as_yaml(pod),
+        f"{PATCHES}/kube-apiserver+json.yaml": _more_flags(
+            f"--egress-selector-config-file={EGRESS_FILE}",
+            f"--bind-address={node_ip}",  # leaves loopback to the agent's --forward
+        ),
+    }
+
+
+def _pod(container: str, **fields: object) -> dict[str, dict[str, object]]:
+    return {"spec": {"containers": [{"name": container, **fields}]}}
+
+
+def _env(variables: dict[str, str]) -> list[dict[str, str]]:
+    return [{"name": name, "value": value} for name, value in variables.items()]
+
+
+def _more_flags(*flags: str) -> str:
+    path = "/spec/containers/0/command/-"
+    return as_yaml([{"op": "add", "path": path, "value": flag} for flag in flags])
