@@ -19,7 +19,7 @@ class Monitoring:
         self,
         nursery: trio.Nursery,
         events: Events,
-        snapshot: Callable[[], Snapshot],
+        snapshot: Callable[[], Snapshot | None],
         not_ready: Callable[[], str | None],
     ) -> None:
         self._nursery = nursery
@@ -81,7 +81,9 @@ class Monitoring:
         if path == b"/metrics":
             # With a thousand nodes the text takes longer to make than a heartbeat may wait.
             async with self._one_at_a_time:
-                return HTTPStatus.OK, await trio.to_thread.run_sync(self._snapshot().render)
+                if snapshot := self._snapshot():
+                    return HTTPStatus.OK, await trio.to_thread.run_sync(snapshot.render)
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"starting\n"
         if path == b"/readyz" and (why := self._not_ready()):
             return HTTPStatus.SERVICE_UNAVAILABLE, f"{why}\n".encode()
         if path in (b"/healthz", b"/readyz"):

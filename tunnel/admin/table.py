@@ -1,0 +1,129 @@
+"""Lays a status out as plain text. No cell is cut, wrapped or read as markup."""
+
+import io
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from tunnel.admin.status import NodeStatus, Status
+from tunnel.events import Problem
+from tunnel.printable import printable
+
+SHOWN_PROBLEMS = 5  # these two keep a cluster on one screen; --json has the rest
+SHOWN_SERVICES = 6
+_UNLIMITED_WIDTH = 100_000
+
+
+def render(status: Status, before: Status | None = None) -> str:
+    """With `before`, an earlier status, traffic is shown as rates."""
+    sections = (_headline(status), _relays(status), _nodes(status, before), _problems(status))
+    return "\n\n".join(filter(None, sections))
+
+
+def _headline(status: Status) -> str:
+    lines = [
+        f"{status.role} {status.name}: {'ready' if status.ready else 'not ready'}, "
+        f"up {_span(status.uptime_s)}, flows {status.flows}, version {status.version}"
+    ]
+    if status.relay and not status.relay.store.healthy:
+        lines.append(f"serving from the last copy of the registry: {status.relay.store.error}")
+    return "\n".join(map(printable, lines))
+
+
+def _relays(status: Status) -> str:
+    if status.relay or not status.relays:
+        return ""
+    rows = (
+        [r.address, _online(r.online), r.transport, _rtt(r.rtt_ms), str(r.lanes), r.error]
+        for r in status.relays
+    )
+    return _table(["RELAY", "STATE", "LINK", "RTT", "LANES", "ERROR"], rows)
+
+
+def _nodes(status: Status, before: Status | None) -> str:
+    if not status.nodes:
+        return "no nodes yet; run: tunnel invite NAME --role member" if status.relay else ""
+    rows = (
+        [
+            node.name,
+            node.role,
+            _state(node),
+            node.transport,
+            "self" if node.name == status.name else node.path,
+            _rtt(node.rtt_ms),
+            str(node.flows),
+            *_traffic(node, status, before),
+            node.source,
+        ]
+        for node in status.nodes
+    )
+    heading = ["NODE", "ROLE", "STATE", "LINK", "PATH", "RTT", "FLOWS", "SENT", "RECEIVED", "FROM"]
+    tables = [_table(heading, rows)]
+    if errors := [[n.name, _dated(n.last_error)] for n in status.nodes if n.last_error]:
+        tables.append(_table(["NODE", "LAST ERROR"], errors))
+    if before is None and (services := list(_services(status))):
+        tables.append(_table(["SERVICE", "ADDRESS"], services))
+    return "\n\n".join(tables)
+
+
+def _services(status: Status) -> Iterator[list[str]]:
+    for node in status.nodes:
+        for name, service in list(node.services.items())[:SHOWN_SERVICES]:
+            yield [f"{node.name}/{name}", service.address]
+        if len(node.services) > SHOWN_SERVICES:
+            yield [f"{node.name}/...", f"{len(node.services) - SHOWN_SERVICES} more in --json"]
+
+
+def _problems(status: Status) -> str:
+    shown = [node.last_error for node in status.nodes]
+    problems = [problem for problem in status.problems if problem not in shown]
+    rows = [[problem.event, _dated(problem)] for problem in problems[-SHOWN_PROBLEMS:]]
+    return _table(["EVENT", "RECENT PROBLEM"], rows) if rows else ""
+
+
+def _state(node: NodeStatus) -> str:
+    if node.revoked:
+        return "revoked"
+    return _online(node.online) if node.joined else "invited"
+
+
+def _traffic(node: NodeStatus, status: Status, before: Status | None) -> list[str | None]:
+    if before is None:
+        return [decimal(node.bytes_sent), decimal(node.bytes_received)]
+    earlier, seconds = before.node(node.name), status.uptime_s - before.uptime_s
+    if earlier is None or before.pid != status.pid or seconds <= 0:
+        return [None, None]
+    moved = (node.bytes_sent - earlier.bytes_sent, node.bytes_received - earlier.bytes_received)
+    return [f"{decimal(round(max(count, 0) / seconds))}/s" for count in moved]
+
+
+def _online(online: bool) -> str:
+    return "online" if online else "offline"
+
+
+def _rtt(milliseconds: float | None) -> str | None:
+    return None if milliseconds is None else f"{milliseconds:.1f} ms"
+
+
+def _dated(problem: Problem) -> str:
+    return f"{_span(max(time.time() - problem.time, 0))} ago: {problem.message}"
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str | None]]) -> str:
+    table = Table(*heading, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell or "-")) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=_UNLIMITED_WIDTH, force_terminal=False, color_system=None).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -1,0 +1,135 @@
+"""Builds a Status from what the parts of a running process know."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec import structs
+
+from tunnel import __version__
+from tunnel.address import Address
+from tunnel.admin.status import (
+    AgentDetails,
+    NodeStatus,
+    RelayDetails,
+    RelayStatus,
+    ServiceStatus,
+    Status,
+    StoreStatus,
+)
+from tunnel.config.agent import AgentSettings
+from tunnel.config.relay import RelaySettings
+from tunnel.events import Events
+from tunnel.protocol.directory import Node, Role
+from tunnel.switch.states import NodeState, RelayState
+from tunnel.switch.switch import Switch
+
+
+class Reporter:
+    def __init__(self, events: Events, switch: Switch) -> None:
+        self._events = events
+        self._switch = switch
+        self._started = time.monotonic()
+
+    def status(
+        self,
+        details: RelayDetails | AgentDetails,
+        *,
+        name: str,
+        key: str,
+        ready: bool,
+        relays: Sequence[RelayStatus],
+        states: Mapping[str, NodeState],
+        host: str,
+    ) -> Status:
+        """`host` is the relay host whose virtual addresses are shown."""
+        directory = self._switch.directory
+        return Status(
+            role="relay" if isinstance(details, RelayDetails) else "agent",
+            name=name,
+            version=__version__,
+            pid=os.getpid(),
+            key=key,
+            uptime_s=round(time.monotonic() - self._started, 3),
+            ready=ready,
+            flows=self._switch.flow_count,
+            directory_version=directory.version,
+            relays=tuple(relays),
+            nodes=tuple(
+                self._node(node, states.get(name), host)
+                for name, node in sorted(directory.nodes.items())
+            ),
+            problems=tuple(self._events.problems),
+            relay=details if isinstance(details, RelayDetails) else None,
+            agent=details if isinstance(details, AgentDetails) else None,
+        )
+
+    def _node(self, node: Node, state: NodeState | None, host: str) -> NodeStatus:
+        status = NodeStatus(
+            name=node.name,
+            role=node.role,
+            joined=node.key is not None,
+            revoked=node.revoked,
+            last_error=self._events.last_error.get(node.name),
+            services={
+                service.name: ServiceStatus(str(Address(host, service.port)), service.node_port)
+                for service in node.services
+            },
+        )
+        if state is None:
+            return status
+        return structs.replace(
+            status,
+            online=state.online,
+            transport=state.transport or None,
+            path=state.path or None,
+            rtt_ms=_rounded(state.rtt_ms),
+            flows=state.flows,
+            bytes_sent=state.bytes_sent,
+            bytes_received=state.bytes_received,
+            lanes=state.lanes,
+            source=str(state.source) if state.source else None,
+        )
+
+
+def relay_status(state: RelayState) -> RelayStatus:
+    return RelayStatus(
+        str(state.address),
+        state.online,
+        state.transport or None,
+        _rounded(state.rtt_ms),
+        state.lanes,
+        state.error or None,
+    )
+
+
+def relay_details(settings: RelaySettings, store_error: str | None) -> RelayDetails:
+    allow = settings.allow
+    return RelayDetails(
+        public=str(settings.public_address),
+        listen=str(settings.listen),
+        allow=(*map(str, allow.networks), *(["members"] if allow.members else [])),
+        sni={str(sni.address): sni.service for sni in settings.sni},
+        proxy=tuple(map(str, settings.proxy)),
+        store=StoreStatus(store_error is None, store_error),
+    )
+
+
+def agent_details(
+    settings: AgentSettings, role: Role | None, offered: Mapping[str, int]
+) -> AgentDetails:
+    given = {each.name: str(each.address) for each in settings.expose if each.address}
+    return AgentDetails(
+        role=role,
+        transport=settings.transport,
+        direct=settings.direct,
+        exposed={service: given.get(service) for service in offered},
+        netns=settings.netns,
+        mesh=settings.mesh,
+        proxy=tuple(map(str, settings.proxy)),
+        forward={str(each.address): tuple(map(str, each.targets)) for each in settings.forward},
+    )
+
+
+def _rounded(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else round(milliseconds, 3)
