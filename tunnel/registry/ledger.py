@@ -1,0 +1,171 @@
+"""The registry's records in memory, indexed so that nothing is ever given to two nodes."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tunnel.address import Address
+from tunnel.errors import TunnelError, UsageError
+from tunnel.protocol.directory import Directory, Node
+from tunnel.registry.limits import MAX_NODES
+from tunnel.registry.store import Changes
+
+T = TypeVar("T")
+
+
+class Invite(Struct, frozen=True):
+    secret_hash: bytes
+    expires: float  # seconds since the epoch
+    used: bool = False
+
+
+class NodeRecord(Struct, frozen=True, omit_defaults=True, tag="node"):
+    node: Node
+    invite: Invite | None = None
+    declared: bool = False  # it came from a relay's YAML
+
+
+class RelayRecord(Struct, frozen=True, omit_defaults=True, tag="relay"):
+    address: Address
+    keys: tuple[str, ...]  # the fingerprints of its retired keys, then of its present one
+    peers: tuple[Address, ...] = ()  # the relays that its YAML lists
+    declares: tuple[str, ...] = ()  # the nodes that its YAML lists
+    digest: str = ""  # of those nodes, to tell an edit from a restart
+
+
+Record = NodeRecord | RelayRecord
+_decoder = msgspec.json.Decoder(Record)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.revision = 0
+        self.nodes: dict[str, NodeRecord] = {}
+        self.relays: dict[str, RelayRecord] = {}
+        # By port, key, name and IP address. Names and addresses share one table because
+        # CONNECT and SNI take either for a host.
+        self.owners: dict[int | str, str] = {}
+        self.at_least = 0  # a rule raises it to make this change outrank other relays' directories
+        self._undo: list[tuple[str, Record | None]] = []
+
+    def draft(self) -> "Ledger":
+        """A copy for rules to change; `writes` then says what they did."""
+        draft = Ledger()
+        draft.revision = self.revision
+        draft.nodes, draft.relays = copy.copy(self.nodes), copy.copy(self.relays)
+        draft.owners = copy.copy(self.owners)
+        return draft
+
+    def after(self, changes: Changes) -> "Ledger":
+        ledger = Ledger() if changes.whole else self.draft()
+        ledger.revision = changes.revision
+        for name, value in changes.records.items():
+            try:
+                ledger._set(name, _decoder.decode(value))
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise TunnelError(
+                    f"the registry's record {name!r} is damaged ({error}); restore a backup"
+                ) from error
+        return ledger
+
+    def attempt(self, rule: Callable[["Ledger"], T]) -> T | TunnelError:
+        """A rule that refuses leaves no trace."""
+        mark = len(self._undo)
+        try:
+            return rule(self)
+        except TunnelError as refusal:
+            while len(self._undo) > mark:
+                self._set(*self._undo.pop())
+            return refusal
+
+    def writes(self) -> dict[str, bytes | None]:
+        """In the order of each record's first change."""
+        before: dict[str, Record | None] = {}
+        for name, old in self._undo:
+            before.setdefault(name, old)
+        return {
+            name: msgspec.json.encode(new) if new else None
+            for name, old in before.items()
+            if (new := self._get(name)) != old
+        }
+
+    def export(self) -> Changes:
+        names = [f"node/{name}" for name in self.nodes] + [f"relay/{at}" for at in self.relays]
+        return Changes(self.revision, {n: msgspec.json.encode(self._get(n)) for n in names})
+
+    def directory(self, own: Address) -> Directory:
+        nodes = {name: self.nodes[name].node for name in sorted(self.nodes)}
+        return Directory(self.revision, nodes, tuple(sorted({own, *self.relay_addresses()})))
+
+    def relay_addresses(self) -> set[Address]:
+        return {at for relay in self.relays.values() for at in (relay.address, *relay.peers)}
+
+    def find(self, name: str) -> NodeRecord:
+        if name not in self.nodes:
+            raise TunnelError(f"there is no node {name!r}; `tunnel status` lists the nodes")
+        return self.nodes[name]
+
+    def put(self, record: NodeRecord) -> None:
+        name = record.node.name
+        if name not in self.nodes and len(self.nodes) >= MAX_NODES:
+            raise TunnelError(
+                f"the registry is at its limit of {MAX_NODES} nodes; "
+                "free a revoked one with `tunnel node NAME --release`"
+            )
+        for claim in claims(record.node):
+            if (owner := self.owners.get(claim, name)) != name:
+                what = f"port {claim}" if isinstance(claim, int) else claim
+                raise UsageError(
+                    f"{name} cannot have {what}, which belongs to node {owner}; "
+                    f"choose another, or see `tunnel node {owner}`"
+                )
+        self._change(f"node/{name}", record)
+
+    def remove(self, name: str) -> None:
+        self._change(f"node/{name}", None)
+
+    def put_relay(self, record: RelayRecord) -> None:
+        self._change(f"relay/{record.address}", record)
+
+    def remove_relay(self, address: Address) -> None:
+        self._change(f"relay/{address}", None)
+
+    def _change(self, name: str, record: Record | None) -> None:
+        self._undo.append((name, self._get(name)))
+        self._set(name, record)
+
+    def _get(self, name: str) -> Record | None:
+        kind, _, key = name.partition("/")
+        return self.nodes.get(key) if kind == "node" else self.relays.get(key)
+
+    def _set(self, name: str, record: Record | None) -> None:
+        kind, _, key = name.partition("/")
+        if kind == "relay":
+            self.relays.pop(key, None)
+        elif old := self.nodes.pop(key, None):
+            for claim in claims(old.node):
+                if self.owners.get(claim) == key:
+                    del self.owners[claim]
+        if isinstance(record, RelayRecord):
+            self.relays[key] = record
+        elif record:
+            self.nodes[key] = record
+            self.owners.update(dict.fromkeys(claims(record.node), key))
+
+
+def hosts(node: Node) -> Iterator[str]:
+    """All that stands for `node` where a host is expected."""
+    yield node.name
+    yield from node.node_ips
+    if node.address:
+        yield node.address
+
+
+def claims(node: Node) -> Iterator[int | str]:
+    yield from hosts(node)
+    yield from (service.port for service in node.services)
+    if node.key:
+        yield node.key

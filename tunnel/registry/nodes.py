@@ -1,0 +1,159 @@
+"""The rules for inviting, admitting, changing and removing a node."""
+
+import datetime
+import hashlib
+import hmac
+import re
+from collections.abc import Sequence
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
+
+from tunnel.address import as_ip
+from tunnel.errors import TunnelError, UsageError
+from tunnel.protocol.directory import NAME_PATTERN, Node, Role
+from tunnel.registry.ledger import Invite, Ledger, NodeRecord, hosts
+from tunnel.registry.limits import MAX_NODE_IPS
+from tunnel.registry.ports import Pool, with_role_services
+
+_EVERY_HOST = ("localhost", "127.0.0.1", "::1")  # where --mesh answers, on every node
+
+
+class Traits(Struct, frozen=True):
+    """What the operator says about a node. What is unset stays as it is."""
+
+    role: Role | UnsetType = UNSET
+    node_ips: tuple[str, ...] | UnsetType = UNSET
+    address: str | UnsetType | None = UNSET
+
+
+def invite(
+    ledger: Ledger, pool: Pool, name: str, traits: Traits, secret: bytes, expires: float
+) -> Node:
+    """A node that has joined keeps its key until the new token is used."""
+    node = _invited(ledger, name).node if name in ledger.nodes else Node(name, Role.WORKER)
+    if node.revoked:
+        node = replace(node, key=None, revoked=False)
+    if node.key and traits.role not in (UNSET, node.role):
+        raise UsageError(
+            f"{name} has joined as a {node.role}; change that with "
+            f"`tunnel node {name} --role {traits.role}`, or revoke it first"
+        )
+    node = with_role_services(ledger, pool, _with_traits(ledger, node, traits))
+    ledger.put(NodeRecord(node, Invite(_hash(secret), expires)))
+    return node
+
+
+def join(ledger: Ledger, name: str, key: str, secret: bytes, now: float) -> None:
+    """Whoever has neither the node's key nor its secret learns nothing, not even that it exists."""
+    record = ledger.nodes.get(name)
+    ticket = record.invite if record else None
+    if ticket and not hmac.compare_digest(ticket.secret_hash, _hash(secret)):
+        ticket = None
+    if not record or not (ticket or record.node.key == key):
+        raise TunnelError(
+            "the relay does not know this token: a newer one replaced it, or it is for another "
+            "registry; get a new one with `tunnel invite`"
+            if secret
+            else "the relay does not know this node by this key: it was replaced, released or "
+            "never declared; join with a token from `tunnel invite`, or declare the key"
+        )
+    again = f"get a new one with `tunnel invite {name} --role {record.node.role}`"
+    if record.node.revoked:
+        raise TunnelError(f"{name} was revoked, and its token with it; {again}")
+    if not ticket or record.node.key == key:
+        return
+    if ticket.used:
+        raise TunnelError(f"the token was already used by another machine; {again}")
+    if now >= ticket.expires:
+        raise TunnelError(f"the token expired at {spell_time(ticket.expires)}; {again}")
+    if key in ledger.owners:
+        raise TunnelError(
+            f"this machine's key belongs to node {ledger.owners[key]}; "
+            f"give {name} a --state directory of its own"
+        )
+    ledger.put(NodeRecord(replace(record.node, key=key), replace(ticket, used=True)))
+
+
+def update(ledger: Ledger, pool: Pool, name: str, traits: Traits) -> None:
+    record = _invited(ledger, name)
+    node = _with_traits(ledger, record.node, traits)
+    if node.role != record.node.role:
+        node = with_role_services(ledger, pool, node)
+    ledger.put(replace(record, node=node))
+
+
+def revoke(ledger: Ledger, name: str) -> None:
+    record = _invited(ledger, name)
+    ledger.put(replace(record, node=replace(record.node, revoked=True)))
+
+
+def release(ledger: Ledger, name: str) -> Node:
+    node = _invited(ledger, name).node
+    if node.key and not node.revoked:
+        raise TunnelError(f"{name} still belongs to the cluster; run `tunnel revoke {name}` first")
+    ledger.remove(name)
+    return node
+
+
+def release_services(ledger: Ledger, name: str, services: Sequence[str]) -> None:
+    record = ledger.find(name)
+    if unknown := set(services) - {service.name for service in record.node.services}:
+        raise TunnelError(f"{name} has no service {min(unknown)!r}; see `tunnel node {name}`")
+    unwanted = set(services)
+    kept = tuple(service for service in record.node.services if service.name not in unwanted)
+    ledger.put(replace(record, node=replace(record.node, services=kept)))
+
+
+def check_hosts(ledger: Ledger, node: Node) -> None:
+    """The ledger keeps nodes' hosts apart; this keeps them from hosts that are no node's."""
+    if not re.match(NAME_PATTERN, node.name):
+        raise UsageError(
+            f"{node.name[:80]!r} is not a node name; use up to 253 lower-case letters, digits, "
+            "'-' and '.', with a letter or digit at each end"
+        )
+    if len(node.node_ips) > MAX_NODE_IPS:
+        raise UsageError(f"a node may have {MAX_NODE_IPS} node IPs; give {node.name} fewer")
+    relays = {address.host for address in ledger.relay_addresses()}
+    for host in hosts(node):
+        ip = as_ip(host)
+        if host in relays:
+            raise UsageError(f"{node.name} cannot have {host}, which is a relay's; choose another")
+        if host in _EVERY_HOST or (ip and (ip.is_unspecified or ip.is_multicast)):
+            raise UsageError(f"{host} cannot stand for one node; choose another for {node.name}")
+
+
+def spell_time(seconds: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _invited(ledger: Ledger, name: str) -> NodeRecord:
+    record = ledger.find(name)
+    if any(name in relay.declares for relay in ledger.relays.values()):
+        raise UsageError(
+            f"{name} is declared in the relay's YAML; change it there (`revoked: true` revokes "
+            "it) and send the relay SIGHUP"
+        )
+    return record
+
+
+def _with_traits(ledger: Ledger, node: Node, traits: Traits) -> Node:
+    if traits.role is not UNSET:
+        node = replace(node, role=traits.role)
+    if traits.node_ips is not UNSET:
+        node = replace(node, node_ips=tuple(dict.fromkeys(map(_ip, traits.node_ips))))
+    if traits.address is not UNSET:
+        node = replace(node, address=None if traits.address is None else _ip(traits.address))
+    check_hosts(ledger, node)
+    return node
+
+
+def _ip(text: str) -> str:
+    ip = as_ip(text.strip().removeprefix("[").removesuffix("]"))
+    if ip is None or "%" in text:
+        raise UsageError(f"{text[:80]!r} is not an IP address")
+    return str(ip)
+
+
+def _hash(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()

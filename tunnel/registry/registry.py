@@ -1,0 +1,257 @@
+"""A running relay's registry: the rules, applied to the store that its settings name."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import trio
+from msgspec.structs import replace
+
+from tunnel.address import Address
+from tunnel.config.relay import RelaySettings
+from tunnel.errors import TunnelError, UsageError
+from tunnel.events import Events
+from tunnel.identity import Identity
+from tunnel.protocol.directory import Directory, Node
+from tunnel.registry import nodes, ports, relays
+from tunnel.registry.ledger import Ledger
+from tunnel.registry.limits import OFFER_PAUSE_SECONDS, RETRY_SECONDS, SECRET_BYTES
+from tunnel.registry.nodes import Traits
+from tunnel.registry.replica import Replica
+from tunnel.registry.sqlite import FILE_NAME, SqliteStore
+from tunnel.registry.store import Store, StoreUnavailable
+from tunnel.registry.token import Token
+
+
+class Registry:
+    def __init__(
+        self,
+        own: relays.Declaration,
+        ledger: Ledger,
+        store: Store,
+        copy: SqliteStore | None,
+        events: Events,
+    ) -> None:
+        self.directory = ledger.directory(own.address)
+        self.on_change: Callable[[Directory], None] = lambda directory: None
+        self._own = own
+        self._registered = False
+        self._registering = trio.Lock()
+        self._events = events
+        self._replica = Replica(ledger, store, copy, events, self._publish)
+        self._offers: dict[str, Mapping[str, int]] = {}
+        self._offering: set[str] = set()
+        self._offered = trio.Event()
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._replica.ledger
+
+    @property
+    def store_error(self) -> str | None:
+        return self._replica.error
+
+    async def invite(self, name: str, traits: Traits, lifetime: float) -> Token:
+        pool, secret = self._pool(), secrets.token_bytes(SECRET_BYTES)
+        expires = time.time() + lifetime
+        node = await self._replica.change(
+            lambda ledger: nodes.invite(ledger, pool, name, traits, secret, expires)
+        )
+        self._events.info("invited", f"invited {name} as a {node.role}", node=name)
+        nearest_first = sorted(self.directory.relays, key=lambda at: at != self._own.address)
+        return Token(name, tuple(nearest_first), self._own.keys[-1], secret)
+
+    async def join(self, name: str, key: str, secret: bytes) -> None:
+        try:
+            await self._replica.change(lambda at: nodes.join(at, name, key, secret, time.time()))
+        except StoreUnavailable as error:  # whoever asks may be a stranger, so no paths or URLs
+            raise StoreUnavailable(
+                "the relay cannot use its registry's store now; its log says why"
+            ) from error
+        self._events.info("joined", f"{name} joined with the key {key}", node=name)
+
+    def offer(self, name: str, services: Mapping[str, int]) -> None:
+        """Gives new services their ports soon, or once the store is back."""
+        if not (node := self.directory.nodes.get(name)):
+            return
+        if (
+            name in self._offering
+            or ports.unplaced(node, services)
+            or ports.with_node_ports(node, services) != node
+        ):
+            self._offers[name] = services
+            self._offering.add(name)
+            self._offered.set()
+
+    async def update(self, name: str, traits: Traits) -> None:
+        pool = self._own.pool
+        await self._replica.change(lambda ledger: nodes.update(ledger, pool, name, traits))
+        self._events.info("node_changed", f"changed {name}", node=name)
+
+    async def revoke(self, name: str) -> None:
+        await self._replica.change(lambda ledger: nodes.revoke(ledger, name))
+        self._events.info("revoked", f"revoked {name}", node=name)
+
+    async def release(self, name: str) -> Node:
+        node = await self._replica.change(lambda ledger: nodes.release(ledger, name))
+        self._events.info("released", f"released the name and addresses of {name}", node=name)
+        return node
+
+    async def release_services(self, name: str, services: Sequence[str]) -> None:
+        await self._replica.change(lambda ledger: nodes.release_services(ledger, name, services))
+        self._events.info("released", f"released {len(services)} ports of {name}", node=name)
+
+    async def remove_relay(self, address: Address) -> None:
+        await self._replica.change(lambda ledger: relays.remove(ledger, address, self._own.address))
+        self._events.info("relay_removed", f"removed the relay {address}")
+
+    async def refresh(self) -> None:
+        """Takes in what other relays have just written, if the store can be reached."""
+        with suppress(StoreUnavailable):
+            await self._replica.change(lambda ledger: None)
+
+    async def declare(self, nodes: Sequence[Node], relays: Sequence[Address]) -> None:
+        """Takes an edited YAML whole, or raises and leaves the last one in force."""
+        if (tuple(nodes), tuple(relays)) != (self._own.nodes, self._own.peers):
+            await self._register(nodes=tuple(nodes), peers=tuple(relays))
+
+    async def set_identity(self, identity: Identity) -> None:
+        """New tokens pin this key from now on, even if the store hears of it only later."""
+        async with self._registering:
+            self._own = replace(self._own, keys=relays.lineage(identity))
+            self._registered = False
+        self._offered.set()
+
+    async def start(self, nursery: trio.Nursery) -> None:
+        nursery.start_soon(self._replica.run)
+        try:
+            await self._register()
+        except StoreUnavailable:
+            if not self.ledger.revision:  # an empty directory would turn every agent away
+                raise
+            self._offered.set()
+        nursery.start_soon(self._write_behind)
+
+    async def _register(self, **edits: object) -> None:
+        async with self._registering:
+            own = replace(self._own, **edits)
+            await self._replica.change(lambda ledger: relays.register(ledger, own))
+            self._own, self._registered = own, True
+
+    async def _write_behind(self) -> None:
+        """Writes what nobody waits for, until the store has taken it."""
+        while True:
+            await self._offered.wait()
+            self._offered = trio.Event()
+            if not self._registered:
+                await self._register_late()
+            offers, self._offers = self._offers, {}
+            async with trio.open_nursery() as nursery:
+                for name, services in offers.items():
+                    nursery.start_soon(self._write_offer, name, services)
+            self._offering = set(self._offers)
+            if self._offers or not self._registered:
+                self._offered.set()
+            await trio.sleep(RETRY_SECONDS if self.store_error else OFFER_PAUSE_SECONDS)
+
+    async def _register_late(self) -> None:
+        try:
+            await self._register()
+        except StoreUnavailable:
+            pass
+        except TunnelError as error:
+            self._registered = True  # trying again would not help
+            self._events.warn("relay_not_registered", str(error))
+
+    async def _write_offer(self, name: str, services: Mapping[str, int]) -> None:
+        pool = self._own.open_pool
+        try:
+            problem = await self._replica.change(
+                lambda ledger: ports.take_offer(ledger, pool, name, services)
+            )
+        except StoreUnavailable:
+            self._offers.setdefault(name, services)
+            return
+        except TunnelError as error:
+            problem = str(error)
+        if problem:
+            self._events.warn("service_without_port", problem, node=name)
+
+    def _pool(self) -> ports.Pool:
+        if not self._own.open_pool:
+            raise UsageError(
+                "these relays share no store, so the others would not know an invited node; "
+                "declare it under `nodes` in their YAML, or give them one --store"
+            )
+        return self._own.open_pool
+
+    def _publish(self) -> None:
+        self.directory = self.ledger.directory(self._own.address)
+        self.on_change(self.directory)
+
+
+@asynccontextmanager
+async def open_registry(
+    settings: RelaySettings, events: Events, on_change: Callable[[Directory], None]
+) -> AsyncIterator[Registry]:
+    """`on_change` hears of each directory after the one that the registry opens with."""
+    own = _declaration(settings)
+    local = SqliteStore(settings.state / FILE_NAME)
+    ledger = Ledger().after(await local.read())
+    _check_place(local, ledger, is_copy=await local.is_copy(), shared=own.shared)
+    if not own.shared and ledger.nodes and (former := relays.stranger_among(ledger, own.keys)):
+        events.warn(
+            "relay_key_changed",
+            f"the nodes pinned the key {former.keys[-1]}, which {settings.key} does not hold; "
+            "restore that key, or invite every node again",
+        )
+    failure: Exception | None = None
+    async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
+        try:
+            if own.shared:
+                from tunnel.registry.etcd import open_etcd  # only now is httpx needed
+
+                store = await stack.enter_async_context(open_etcd(settings))
+                nursery.start_soon(store.watch)
+                registry = Registry(own, ledger, store, local, events)
+            else:
+                registry = Registry(own, ledger, local, None, events)
+            await registry.start(nursery)
+            registry.on_change = on_change
+            yield registry
+        except Exception as error:  # raised below, where no nursery wraps it in a group
+            failure = error
+        nursery.cancel_scope.cancel()
+    if failure:
+        raise failure
+
+
+def _declaration(settings: RelaySettings) -> relays.Declaration:
+    listeners = [settings.listen, settings.public_address, settings.metrics, *settings.proxy]
+    listeners += [address for address, _ in settings.sni]
+    reserved = frozenset(at.port for at in listeners if isinstance(at, Address))
+    return relays.Declaration(
+        address=settings.public_address,
+        keys=relays.lineage(Identity.load_or_create(settings.key)),
+        nodes=tuple(settings.nodes),
+        peers=tuple(settings.relays),
+        pool=ports.Pool(settings.ports, reserved),
+        shared=bool(settings.store),
+    )
+
+
+def _check_place(local: SqliteStore, ledger: Ledger, *, is_copy: bool, shared: bool) -> None:
+    if is_copy and not shared:
+        raise UsageError(
+            f"{local.path} is a copy of a registry kept in etcd; pass its --store, "
+            "or leave it with `tunnel move-registry --to sqlite`"
+        )
+    if shared and not is_copy:
+        if ledger.nodes:
+            raise UsageError(
+                f"{local.path} holds nodes that --store would leave behind; "
+                "take them along with `tunnel move-registry --to etcd`, or move the file away"
+            )
+        ledger.revision = 0
+        ledger.relays.clear()

@@ -1,0 +1,140 @@
+"""Keeps a ledger in step with a store, and commits many waiting changes in one write."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+import trio
+
+from tunnel.errors import TunnelError
+from tunnel.events import Events
+from tunnel.registry.ledger import Ledger
+from tunnel.registry.limits import MAX_BATCH
+from tunnel.registry.sqlite import SqliteStore
+from tunnel.registry.store import Store, StoreUnavailable, Writes
+
+T = TypeVar("T")
+
+
+class _Change(Generic[T]):
+    outcome: T | TunnelError
+
+    def __init__(self, rule: Callable[[Ledger], T]) -> None:
+        self.rule = rule
+        self.done = trio.Event()
+        self.abandoned = False
+
+
+class Replica:
+    """`copy` is where a shared store's records are kept for the times when it is down."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        store: Store,
+        copy: SqliteStore | None,
+        events: Events,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.ledger = ledger
+        self.error: str | None = None
+        self._store = store
+        self._copy = copy
+        self._copied = 0  # the revision that this process last wrote to the copy
+        self._events = events
+        self._on_change = on_change
+        self._queue: deque[_Change[object]] = deque()
+        self._queued = trio.Event()
+
+    async def change(self, rule: Callable[[Ledger], T]) -> T:
+        """Runs `rule` on the store's newest records, again if another relay wrote meanwhile."""
+        change = _Change(rule)
+        self._queue.append(change)  # type: ignore[arg-type]
+        self._queued.set()
+        try:
+            await change.done.wait()
+        finally:
+            change.abandoned = True
+        if isinstance(change.outcome, TunnelError):
+            raise change.outcome
+        return change.outcome
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._follow)
+            while True:
+                await self._queued.wait()
+                self._queued = trio.Event()
+                while self._queue:
+                    await self._settle_batch()
+
+    async def _follow(self) -> None:
+        while True:
+            await self._store.wait()
+            with suppress(StoreUnavailable):
+                await self.change(lambda ledger: None)
+
+    async def _settle_batch(self) -> None:
+        batch = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_BATCH))]
+        try:
+            await self._commit([change for change in batch if not change.abandoned])
+        except TunnelError as error:
+            self._set_error(str(error))
+            batch += self._queue  # they would each wait as long, for the same answer
+            self._queue.clear()
+            for change in batch:
+                change.outcome = StoreUnavailable(str(error))
+        for change in batch:
+            change.done.set()
+
+    async def _commit(self, batch: list[_Change[object]]) -> None:
+        if self._copy:  # even a refusal must not rest on old records
+            await self._catch_up()
+            self._set_error(None)
+        while True:
+            draft = self.ledger.draft()
+            for change in batch:
+                change.outcome = draft.attempt(change.rule)
+            if not (writes := draft.writes()):
+                return
+            if revision := await self._store.commit(draft.revision, writes, draft.at_least):
+                draft.revision = revision
+                self._set_error(None)
+                await self._adopt(draft, writes)
+                return
+            await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        changes = await self._store.read(self.ledger.revision)
+        if changes.revision < self.ledger.revision:
+            raise StoreUnavailable(
+                "the store is empty or older than this relay's copy of it; stop this relay and "
+                "put its copy back with `tunnel move-registry --to etcd --force`"
+                if self._copy
+                else "the registry's file was removed or replaced while in use; run `tunnel "
+                "backup` now, then stop the relay and run `tunnel restore --force`"
+            )
+        if changes.revision > self.ledger.revision:
+            await self._adopt(self.ledger.after(changes), None if changes.whole else changes.records)
+
+    async def _adopt(self, ledger: Ledger, writes: Writes | None) -> None:
+        previous, self.ledger = self.ledger.revision, ledger
+        self._on_change()
+        if not self._copy:
+            return
+        whole = writes is None or self._copied != previous
+        if whole or writes is None:
+            writes = ledger.export().records
+        try:
+            await self._copy.overwrite(ledger.revision, writes, whole=whole, is_copy=True)
+            self._copied = ledger.revision
+        except TunnelError as error:
+            self._events.warn("store_copy_failed", str(error))
+
+    def _set_error(self, error: str | None) -> None:
+        if error and error != self.error:
+            self._events.warn("store_unavailable", error)
+        elif self.error and not error:
+            self._events.info("store_available", "the registry's store works again")
+        self.error = error
