@@ -1,0 +1,1 @@
+"""The listeners that turn an accepted connection into a flow."""

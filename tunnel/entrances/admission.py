@@ -1,0 +1,81 @@
+"""Who may use a relay's public entrances."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+import trio
+
+from tunnel.address import as_ip
+from tunnel.config.endpoints import Allow
+from tunnel.config.relay import RelaySettings
+from tunnel.entrances import limits
+from tunnel.entrances.own_host import OwnHost
+from tunnel.exits.route import resolve
+from tunnel.protocol.directory import BUILT_IN_PORTS, Role
+from tunnel.protocol.reasons import Reason, Refused
+
+
+class Admitted(Enum):
+    ALWAYS = auto()
+    IF_GUARDED = auto()  # only if the service turns away anonymous clients, which its exit checks
+
+
+class Admission:
+    def __init__(
+        self, nursery: trio.Nursery, own_host: OwnHost, roles_at: Callable[[str], set[Role]]
+    ) -> None:
+        self._nursery = nursery
+        self._own_host = own_host
+        self._roles_at = roles_at
+        self._allow = Allow()
+        self._public: frozenset[str] = frozenset()
+        self._lookups = trio.CancelScope()
+
+    def apply(self, settings: RelaySettings) -> None:
+        self._allow = settings.allow
+        self._public = frozenset()
+        self._lookups.cancel()
+        public = settings.public_address
+        # Behind a one-to-one NAT, this host's own connections come back from the public address.
+        # A NAT that changes the port is not one-to-one: other hosts may share its address.
+        if public.port != settings.listen.port:
+            return
+        if as_ip(public.host):
+            self._public = frozenset([public.host])
+        else:
+            self._lookups = trio.CancelScope()
+            self._nursery.start_soon(self._follow_name, settings, self._lookups)
+
+    def close(self) -> None:
+        self._lookups.cancel()
+
+    def decide(self, source: str, service: str) -> Admitted | Refused:
+        if source in self._own_host or source in self._public or self._in_allowed_range(source):
+            return Admitted.ALWAYS
+        roles = self._roles_at(source)
+        if self._allow.members and Role.MEMBER in roles:
+            return Admitted.ALWAYS
+        remedy = f"--allow {source}"
+        if not roles:
+            why = "no node is linked from that address"
+        elif not any(role.may_reach(service) for role in roles):
+            why = "only a worker is linked from that address, and it may reach only apiserver"
+        elif service not in BUILT_IN_PORTS:
+            why = "it is no built-in service, and strangers may share a node's address"
+            remedy = f"--allow members or {remedy}"
+        else:
+            return Admitted.IF_GUARDED
+        return Refused(Reason.FORBIDDEN, f"{why}; to admit it, start the relay with {remedy}")
+
+    def _in_allowed_range(self, source: str) -> bool:
+        ip = as_ip(source) if self._allow.networks else None
+        return ip is not None and any(ip in network for network in self._allow.networks)
+
+    async def _follow_name(self, settings: RelaySettings, scope: trio.CancelScope) -> None:
+        with scope:
+            while True:
+                try:
+                    self._public = frozenset(await resolve(settings.public_address))
+                except OSError:
+                    self._public = frozenset()
+                await trio.sleep(limits.PUBLIC_NAME_LIFE)

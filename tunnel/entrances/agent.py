@@ -1,0 +1,121 @@
+"""An agent's entrances: forwards, the mesh and the CONNECT proxy."""
+
+import socket
+from functools import partial
+
+import trio
+
+from tunnel.address import Address
+from tunnel.config.agent import AgentSettings, Forward
+from tunnel.entrances.balancer import Balancer
+from tunnel.entrances.configured import ConfiguredListeners, OnAccept, Where
+from tunnel.entrances.names import AddressBook
+from tunnel.entrances.own_host import OwnHost
+from tunnel.entrances.proxy import Proxy
+from tunnel.entrances.virtual import VirtualListeners
+from tunnel.events import Events
+from tunnel.links.loop import Loop
+from tunnel.protocol.directory import Directory, Node, Role, Target
+from tunnel.switch.bridge import reset
+from tunnel.switch.switch import Switch
+
+MESH_HOST = "127.0.0.1"
+_MESH_NAMES = frozenset([MESH_HOST, "localhost"])
+
+
+class AgentEntrances:
+    def __init__(
+        self, loop: Loop, nursery: trio.Nursery, events: Events, switch: Switch, name: str
+    ) -> None:
+        self._nursery = nursery
+        self._events = events
+        self._switch = switch
+        self._name = name
+        self._own_host = own_host = OwnHost()
+        self._configured = ConfiguredListeners(loop, events)
+        self._mesh = VirtualListeners(loop, events, own_host, self._accept_mesh, self._report_taken)
+        self._proxy = Proxy(loop, nursery, events, switch, own_host, own_node=name)
+        self._balancers: dict[Forward, Balancer] = {}
+        self._settings: AgentSettings | None = None
+        self._directory = Directory()
+        self._role: Role | None = None
+
+    def apply(self, settings: AgentSettings, directory: Directory) -> None:
+        """Raises TunnelError, and changes nothing, if a configured address cannot be bound."""
+        node = directory.nodes.get(self._name)
+        role = node.role if node and not node.revoked else None
+        changed = settings is not self._settings or role is not self._role
+        if settings is not self._settings:
+            self._configure(settings)
+        self._settings, self._directory, self._role = settings, directory, role
+        mesh_names = _MESH_NAMES if settings.mesh else frozenset()
+        self._proxy.apply(settings.proxy, AddressBook(directory, mesh_names))
+        self._mesh.apply(
+            directory if settings.mesh else Directory(),
+            partial(self._mesh_addresses, settings),
+            rules_changed=changed,
+        )
+
+    def close(self) -> None:
+        """Stop accepting. Open flows go on."""
+        for part in (self._configured, self._mesh, self._proxy, *self._balancers.values()):
+            part.close()
+
+    def _configure(self, settings: AgentSettings) -> None:
+        wanted: dict[Where, OnAccept] = dict.fromkeys(settings.proxy, self._proxy.accept)
+        balancers = {}
+        for forward in settings.forward:
+            if len(forward.targets) == 1:
+                wanted[forward.address] = partial(self._carry, forward.targets[0])
+            else:
+                balancers[forward] = self._balancers.get(forward) or Balancer(
+                    self._nursery, self._events, self._switch, forward
+                )
+                wanted[forward.address] = balancers[forward].accept
+        self._configured.apply(wanted)
+        for forward in self._balancers.keys() - balancers.keys():
+            self._balancers[forward].close()
+        for forward in balancers.keys() - self._balancers.keys():
+            balancers[forward].start()
+        self._balancers = balancers
+
+    def _carry(self, target: Target, sock: socket.socket, source: Address) -> None:
+        self._switch.carry(sock, target, str(source))
+
+    def _accept_mesh(self, target: Target, sock: socket.socket, source: Address) -> None:
+        # With route_localnet, which kube-proxy sets, a neighbour can send to 127.0.0.1.
+        if source.host in self._own_host:
+            self._carry(target, sock, source)
+        else:
+            message = f"refused {source.host}: only this host may use its --mesh"
+            self._events.warn("source_refused", message, source=source.host, reason="forbidden")
+            reset(sock)
+
+    def _mesh_addresses(self, settings: AgentSettings, node: Node) -> dict[Address, Target]:
+        return {
+            Address(MESH_HOST, service.port): Target(node.name, service.name)
+            for service in node.services
+            if self._role
+            and self._role.may_reach(service.name)
+            and not (node.name == self._name and _listens_on(settings, service.name, service.port))
+        }
+
+    def _report_taken(self, target: Target, error: str) -> None:
+        if any(relay.host in self._own_host for relay in self._directory.relays):
+            message = "leaving the mesh ports that are taken to the relay on this host"
+            self._events.info("port_shared", message)
+        else:
+            self._events.warn(
+                "port_unavailable",
+                f"the mesh port of {target} is taken, which is fine only if a relay or the service "
+                f"itself holds it; the agent keeps trying: {error}",
+                node=target.node,
+            )
+
+
+def _listens_on(settings: AgentSettings, service: str, mesh_port: int) -> bool:
+    """Whether the service is exposed at its own mesh address, which must be left to it."""
+    there = {Address(host, mesh_port) for host in (*_MESH_NAMES, "0.0.0.0", "::")}
+    return not settings.netns and any(
+        exposed.name == service and exposed.address in there for exposed in settings.expose
+    )

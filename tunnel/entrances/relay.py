@@ -1,0 +1,158 @@
+"""A relay's entrances: virtual addresses, shared SNI ports and the CONNECT proxy."""
+
+import socket
+from collections.abc import Callable
+from functools import partial
+
+import trio
+
+from tunnel.address import Address, of_socket
+from tunnel.config.endpoints import overlap
+from tunnel.config.relay import RelaySettings
+from tunnel.entrances.admission import Admission, Admitted
+from tunnel.entrances.client_hello import Hello, HelloParser
+from tunnel.entrances.configured import ConfiguredListeners, OnAccept, Where
+from tunnel.entrances.names import AddressBook, native_ports, node_for_server_name
+from tunnel.entrances.opening import BadOpening, Openings
+from tunnel.entrances.own_host import OwnHost
+from tunnel.entrances.proxy import Proxy
+from tunnel.entrances.virtual import VirtualListeners
+from tunnel.events import Events
+from tunnel.links.loop import Loop
+from tunnel.protocol.directory import Directory, Node, Role, Target
+from tunnel.protocol.reasons import Refused
+from tunnel.switch.bridge import reset
+from tunnel.switch.switch import Switch
+
+
+class RelayEntrances:
+    def __init__(
+        self,
+        loop: Loop,
+        nursery: trio.Nursery,
+        events: Events,
+        switch: Switch,
+        roles_at: Callable[[str], set[Role]],
+    ) -> None:
+        own_host = OwnHost()
+        self._events = events
+        self._switch = switch
+        self._admission = Admission(nursery, own_host, roles_at)
+        self._configured = ConfiguredListeners(loop, events)
+        self._virtual = VirtualListeners(loop, events, own_host, self._accept, self._report_taken)
+        self._proxy = Proxy(loop, nursery, events, switch, own_host, own_node=None)
+        self._hellos = Openings(loop)
+        self._settings: RelaySettings | None = None
+        self._directory = Directory()
+        self._under_sni: dict[Address, Target] = {}
+
+    def apply(self, settings: RelaySettings, directory: Directory) -> None:
+        """Raises TunnelError, and changes nothing, if a configured address cannot be bound."""
+        changed = settings is not self._settings
+        if changed:
+            wanted: dict[Where, OnAccept] = dict.fromkeys(settings.proxy, self._proxy.accept)
+            for sni in settings.sni:
+                wanted[sni.address] = partial(self._accept_sni, sni.service)
+            self._configured.apply(wanted)
+            self._admission.apply(settings)
+            self._settings = settings
+        self._directory = directory
+        self._proxy.apply(settings.proxy, AddressBook(directory, frozenset([settings.listen.host])))
+        self._virtual.apply(directory, partial(_addresses_of, settings), rules_changed=changed)
+        self._under_sni = _addresses_under_sni(settings, directory)
+
+    def close(self) -> None:
+        """Stop accepting. Open flows go on."""
+        for part in (self._configured, self._virtual, self._proxy, self._hellos, self._admission):
+            part.close()
+
+    def _accept(self, target: Target, sock: socket.socket, source: Address) -> None:
+        if admitted := self._admit(sock, source, target.service, target.node):
+            self._switch.carry(sock, target, str(source), guarded=admitted is Admitted.IF_GUARDED)
+
+    def _accept_sni(self, service: str, sock: socket.socket, source: Address) -> None:
+        if self._under_sni and (target := self._under_sni.get(of_socket(sock.getsockname()))):
+            self._accept(target, sock, source)
+        elif self._admit(sock, source, service, None):
+            done = partial(self._route_hello, service, sock, source)
+            self._hellos.read(sock, source.host, HelloParser(), done)
+
+    def _route_hello(
+        self, service: str, sock: socket.socket, source: Address, hello: Hello | BadOpening
+    ) -> None:
+        if isinstance(hello, BadOpening):
+            why, reason = str(hello), str(hello.flaw)
+        else:
+            try:
+                node = node_for_server_name(self._directory, hello.server_name)
+            except Refused as refused:
+                why, reason = str(refused), refused.reason.label
+            else:
+                # Asked again, since the source's node may have been revoked in the meantime.
+                if admitted := self._admit(sock, source, service, node.name):
+                    guarded = admitted is Admitted.IF_GUARDED
+                    target = Target(node.name, service)
+                    self._switch.carry(
+                        sock, target, str(source), head=hello.received, guarded=guarded
+                    )
+                return
+        message = f"refused {source.host} at the SNI port for {service}: {why}"
+        self._events.warn("bad_hello", message, source=source.host, reason=reason)
+        reset(sock)
+
+    def _admit(
+        self, sock: socket.socket, source: Address, service: str, node: str | None
+    ) -> Admitted | None:
+        decision = self._admission.decide(source.host, service)
+        if isinstance(decision, Admitted):
+            return decision
+        reset(sock)
+        where = f"{node}/{service}" if node else f"the SNI port for {service}"
+        self._events.warn(
+            "source_refused",
+            f"refused {source.host} at {where}: {decision}",
+            source=source.host,
+            service=service,
+            reason=decision.reason.label,
+            **({"node": node} if node else {}),
+        )
+        return None
+
+    def _report_taken(self, target: Target, error: str) -> None:
+        message = f"{target} is not served yet, and the relay keeps trying: {error}"
+        self._events.warn("port_unavailable", message, node=target.node)
+
+
+def _native_addresses(settings: RelaySettings, node: Node) -> dict[Address, Target]:
+    if node.address is None:
+        return {}
+    # A node chooses these ports, and one among the virtual ports would block another node's.
+    return {
+        Address(node.address, port): Target(node.name, service)
+        for port, service in native_ports(node).items()
+        if port not in settings.ports
+    }
+
+
+def _is_under_sni(settings: RelaySettings, address: Address) -> bool:
+    return any(overlap(address, sni.address) for sni in settings.sni)
+
+
+def _addresses_of(settings: RelaySettings, node: Node) -> dict[Address, Target]:
+    virtual = {
+        Address(settings.listen.host, service.port): Target(node.name, service.name)
+        for service in node.services
+    }
+    native = _native_addresses(settings, node).items()
+    return virtual | {at: target for at, target in native if not _is_under_sni(settings, at)}
+
+
+def _addresses_under_sni(settings: RelaySettings, directory: Directory) -> dict[Address, Target]:
+    """The nodes' own addresses that an SNI port on all addresses receives in their place."""
+    nodes = (node for node in directory.nodes.values() if node.address) if settings.sni else ()
+    return {
+        address: target
+        for node in nodes
+        for address, target in _native_addresses(settings, node).items()
+        if _is_under_sni(settings, address)
+    }

@@ -1,0 +1,1 @@
+"""The agent's dials to the services that it exposes."""

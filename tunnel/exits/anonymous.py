@@ -1,0 +1,109 @@
+"""Asking a built-in service for its data as a stranger would, to see whether it refuses."""
+
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import h11
+import trio
+from msgspec import Struct
+
+from tunnel.exits import limits
+
+T = TypeVar("T")
+
+
+class Question(Struct, frozen=True):
+    method: str
+    path: str
+    remedy: str
+    body: bytes = b""
+
+
+# Each asks for real data. /version and /healthz prove nothing: kube-apiserver opens them to all.
+# Nor does etcd's /v2, which has its own passwords and may say 401 while /v3 is open.
+QUESTIONS = {
+    "etcd-client": Question(
+        "POST",
+        "/v3/kv/range",
+        "serve it over HTTPS with --client-cert-auth",
+        b'{"key":"AA==","count_only":true}',
+    ),
+    "etcd-peer": Question("GET", "/members", "serve it over HTTPS with --peer-client-cert-auth"),
+    "kubelet": Question("GET", "/pods", "start it with --anonymous-auth=false"),
+    "apiserver": Question(
+        "GET", "/api/v1/namespaces?limit=1", "take away the rights of system:anonymous"
+    ),
+}
+_NO_CERTIFICATE_ALERTS = ("TLSV13_ALERT_CERTIFICATE_REQUIRED", "SSLV3_ALERT_BAD_CERTIFICATE")
+_READ_SIZE = 16384
+
+
+class Verdict(Struct, frozen=True):
+    guarded: bool
+    evidence: str  # what the service did, worded to follow its name
+
+
+async def ask_anonymously(sock: socket.socket, service: str) -> Verdict:
+    """Send one HTTPS request with no credentials over `sock`, and close it.
+
+    `service` is a built-in one. Whatever is not a clear refusal counts as unguarded.
+    """
+    question = QUESTIONS[service]
+    with trio.socket.from_stdlib_socket(sock) as stream, trio.move_on_after(limits.CHECK_TIMEOUT):
+        client = _Client(stream)
+        try:
+            status = await client.status_of(question)
+        except ssl.SSLError as error:
+            if client.lacked_certificate(error):
+                return Verdict(True, "demands a client certificate")
+            return Verdict(False, f"does not speak HTTPS ({error.reason or 'it hung up'})")
+        except (OSError, h11.ProtocolError):
+            return Verdict(False, "gave no HTTP answer to an anonymous request")
+        asked = f"{question.method} {question.path}"
+        return Verdict(status in (401, 403), f"answers an anonymous {asked} with {status}")
+    return Verdict(False, f"did not answer an anonymous request in {limits.CHECK_TIMEOUT:g} s")
+
+
+class _Client:
+    """TLS in memory, because the refusal must still be read after a write has failed."""
+
+    def __init__(self, stream: trio.socket.SocketType) -> None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE  # nothing secret is sent, and no data is believed
+        self._stream = stream
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing)
+
+    async def status_of(self, question: Question) -> int:
+        await self._complete(self._tls.do_handshake)
+        http = h11.Connection(h11.CLIENT)
+        headers = [("Host", "localhost"), ("Content-Length", str(len(question.body)))]
+        request = h11.Request(method=question.method, target=question.path, headers=headers)
+        self._tls.write(http.send(request) + http.send(h11.Data(question.body)))
+        while not isinstance(event := http.next_event(), h11.Response):
+            await trio.lowlevel.checkpoint()
+            if event is h11.NEED_DATA:
+                http.receive_data(await self._complete(lambda: self._tls.read(_READ_SIZE)))
+        return event.status_code
+
+    def lacked_certificate(self, error: ssl.SSLError) -> bool:
+        # TLS 1.2 has one alert for this and for "no cipher in common", which comes earlier.
+        late_failure = error.reason == "SSLV3_ALERT_HANDSHAKE_FAILURE" and self._tls.cipher()
+        return error.reason in _NO_CERTIFICATE_ALERTS or bool(late_failure)
+
+    async def _complete(self, step: Callable[[], T]) -> T:
+        while True:
+            with suppress(ssl.SSLWantReadError):
+                return step()
+            with suppress(ConnectionError):
+                unsent = self._outgoing.read()
+                while unsent:
+                    unsent = unsent[await self._stream.send(unsent) :]
+            if received := await self._stream.recv(_READ_SIZE):
+                self._incoming.write(received)
+            else:
+                self._incoming.write_eof()

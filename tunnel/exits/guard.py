@@ -1,0 +1,80 @@
+"""Remembering whether a service turns away anonymous clients, for as long as that run lasts."""
+
+import time
+
+import trio
+from msgspec import Struct
+
+from tunnel.exits import limits
+from tunnel.exits.anonymous import Verdict, ask_anonymously
+from tunnel.exits.instance import DIAGNOSTICS, instance_at
+from tunnel.exits.namespace import Namespace, NamespaceError
+from tunnel.exits.route import Route, connect_first, describe
+
+
+class _Finding(Struct, frozen=True):
+    verdict: Verdict
+    route: Route
+    instance: tuple[int, ...] | None
+    began: float
+    expires: float
+
+
+class Guard:
+    """The verdict on one service.
+
+    Ask after connecting. If the listening socket is then still the one that was checked, the
+    connection is to it; and a check that begins later is of the same run, or the connection died.
+    """
+
+    def __init__(self, service: str, namespace: Namespace) -> None:
+        self._service = service
+        self._namespace = namespace
+        self._finding: _Finding | None = None
+        self._turn = trio.Lock()
+
+    def known(self, route: Route) -> Verdict | None:
+        """The verdict, if it can be had without waiting."""
+        try:
+            diagnostics = self._namespace.socket_at_hand(DIAGNOSTICS)
+        except OSError:
+            diagnostics = None
+        return self._standing(route, instance_at(route, diagnostics))
+
+    async def check(self, route: Route) -> Verdict:
+        asked = time.monotonic()
+        async with self._turn:
+            found = self._finding
+            if found and found.route == route and found.began >= asked:
+                return found.verdict
+            began = time.monotonic()
+            try:
+                diagnostics = await self._namespace.new_socket(DIAGNOSTICS)
+            except (OSError, NamespaceError):
+                diagnostics = None
+            instance = instance_at(route, diagnostics)
+            if verdict := self._standing(route, instance):
+                return verdict
+            verdict = await self._examine(route)
+            life = limits.VERDICT_LIFE if instance else limits.UNSEEN_VERDICT_LIFE
+            expires = time.monotonic() + (life if verdict.guarded else limits.REFUSAL_LIFE)
+            self._finding = _Finding(verdict, route, instance, began, expires)
+            return verdict
+
+    def forget(self) -> None:
+        self._finding = None
+
+    def _standing(self, route: Route, instance: tuple[int, ...] | None) -> Verdict | None:
+        found = self._finding
+        if found and (found.route, found.instance) == (route, instance):
+            return found.verdict if time.monotonic() < found.expires else None
+        return None
+
+    async def _examine(self, route: Route) -> Verdict:
+        try:
+            sock, _ = await connect_first(self._namespace, [route])
+        except OSError as error:
+            return Verdict(False, f"could not be checked ({describe(error)})")
+        except NamespaceError as error:
+            return Verdict(False, f"could not be checked ({error})")
+        return await ask_anonymously(sock, self._service)

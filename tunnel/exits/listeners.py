@@ -1,0 +1,113 @@
+"""Finding out from /proc who listens on a TCP port, in any network namespace of this host."""
+
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+from msgspec import Struct
+
+from tunnel.address import Address, of_socket
+from tunnel.exits import limits
+
+_LISTENING = "0A"
+
+
+class Listener(Struct, frozen=True):
+    address: Address
+    here: bool  # in the network namespace that was asked about
+    pid: int  # its owner if `program` is known, else some process in its namespace
+    program: str | None
+
+
+def find_listeners(
+    port: int, *, beside: int | None = None, budget: float = limits.SEARCH_BUDGET
+) -> list[Listener]:
+    """The listeners on `port`, first those in the namespace of process `beside` (or this one).
+
+    It blocks, and returns what it has found after about `budget` seconds.
+    """
+    deadline = time.monotonic() + budget
+    home = beside or os.getpid()
+    found = []
+    for pids in _processes_by_namespace(home, deadline):
+        for address, inode in _listening(pids[0], port):
+            pid, program = _owner(inode, pids, deadline) or (pids[0], None)
+            found.append(Listener(address, home in pids, pid, program))
+        if time.monotonic() > deadline:
+            break
+    return found
+
+
+def explain(service: str, listeners: list[Listener]) -> str:
+    """A sentence that tells the operator where the port is served, and what to do."""
+    if not listeners:
+        return f"Start it, or give its address with --expose {service}=HOST:PORT"
+    first = listeners[0]
+    who = f"{first.program} (pid {first.pid})" if first.program else "A program"
+    if first.here:
+        return f"{who} listens on {first.address}; use --expose {service}={first.address}"
+    return f"{who} listens on {first.address} in another network namespace; use --netns {first.pid}"
+
+
+class Hints:
+    """`find_listeners` for a daemon: one search at a time, and seldom."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, tuple[float, list[Listener]]] = {}
+        self._next_search = 0.0
+
+    async def listeners(self, port: int, beside: int) -> list[Listener] | None:
+        """None if the answer is not known and it is too soon to search again."""
+        now = time.monotonic()
+        expires, found = self._found.get(port, (0.0, None))
+        if now >= expires and now >= self._next_search:
+            self._next_search = now + limits.SEARCH_PAUSE
+            found = await trio.to_thread.run_sync(lambda: find_listeners(port, beside=beside))
+            self._found[port] = (now + limits.HINT_LIFE, found)
+        return found
+
+
+def _processes_by_namespace(home: int, deadline: float) -> list[list[int]]:
+    try:
+        others = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()))
+    except OSError:
+        return []
+    groups: dict[int, list[int]] = {}
+    for pid in dict.fromkeys([home, *others]):
+        # Unlike ns/net, this file is anyone's to see, and it too is one for each namespace.
+        with suppress(OSError):
+            groups.setdefault(os.stat(f"/proc/{pid}/net/tcp").st_ino, []).append(pid)
+        if time.monotonic() > deadline:
+            break
+    return list(groups.values())
+
+
+def _listening(pid: int, port: int) -> Iterator[tuple[Address, str]]:
+    for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
+        with suppress(OSError), open(f"/proc/{pid}/net/{table}") as rows:
+            next(rows, None)
+            for row in map(str.split, rows):
+                if row[3] != _LISTENING:
+                    break  # listeners come first
+                host, _, hex_port = row[1].partition(":")
+                if int(hex_port, 16) == port:
+                    words = struct.iter_unpack("!I", bytes.fromhex(host))
+                    packed = b"".join(struct.pack("=I", *word) for word in words)
+                    yield of_socket((socket.inet_ntop(family, packed), port)), row[9]
+
+
+def _owner(inode: str, pids: list[int], deadline: float) -> tuple[int, str] | None:
+    for pid in reversed(pids):
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                if time.monotonic() > deadline:
+                    return None
+                with suppress(OSError):
+                    if os.readlink(descriptor) == f"socket:[{inode}]":
+                        return pid, Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return None

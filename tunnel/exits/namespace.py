@@ -1,0 +1,224 @@
+"""Where an exit's sockets come from: the agent's own network namespace, or another one."""
+
+import errno
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+import trio
+
+from tunnel.errors import TunnelError
+from tunnel.exits import limits, namespace_child
+
+_LONGEST_REPLY = 1 << 18
+_LONGEST_PID_FILE = 32
+
+
+class Kind(msgspec.Struct, frozen=True):
+    """The arguments of `socket.socket`."""
+
+    family: int
+    type: int = socket.SOCK_STREAM
+    protocol: int = 0
+
+
+class NamespaceError(TunnelError):
+    """The namespace is missing, or may not be entered."""
+
+
+class Namespace:
+    """The process's own network namespace."""
+
+    def __init__(self) -> None:
+        self._addresses: frozenset[str] = frozenset()
+        self._listed_at = float("-inf")
+
+    @property
+    def pid(self) -> int:
+        """A process inside it."""
+        return os.getpid()
+
+    def socket_at_hand(self, kind: Kind) -> socket.socket | None:
+        """A new non-blocking socket, if one can be had without waiting."""
+        return socket.socket(kind.family, kind.type | socket.SOCK_NONBLOCK, kind.protocol)
+
+    async def new_socket(self, kind: Kind) -> socket.socket:
+        while (sock := self.socket_at_hand(kind)) is None:
+            await self._restock(kind)
+        return sock
+
+    async def addresses(self) -> frozenset[str]:
+        if time.monotonic() - self._listed_at > limits.OWN_ADDRESSES_LIFE:
+            self._addresses = frozenset(await self._list_addresses())
+            self._listed_at = time.monotonic()
+        return self._addresses
+
+    def close(self) -> None:
+        pass
+
+    async def _restock(self, kind: Kind) -> None:
+        pass
+
+    async def _list_addresses(self) -> list[str]:
+        return namespace_child.interface_addresses()
+
+
+class _Reply(msgspec.Struct):
+    errno: int = 0
+    addresses: list[str] = []
+
+
+class _Visit:
+    """A child process inside one namespace, and the sockets that it has made in advance."""
+
+    def __init__(self, path: str) -> None:
+        self.stock: defaultdict[Kind, list[socket.socket]] = defaultdict(list)
+        self.unanswered = False
+        with open(path, "rb", buffering=0) as network:
+            self.identity = os.fstat(network.fileno())
+            self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            with theirs:
+                self.child = subprocess.Popen(
+                    [sys.executable, "-P", namespace_child.__file__, str(network.fileno())],
+                    stdin=theirs.fileno(),
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[network.fileno()],
+                )
+        self.channel.setblocking(False)
+
+    async def ask(self, count: int, kind: Kind) -> _Reply:
+        if not self.unanswered:  # else the last asker was cancelled, and its answer comes first
+            self.channel.send(msgspec.json.encode([count, *msgspec.structs.astuple(kind)]))
+            self.unanswered, self._asked = True, (count, kind)
+        await trio.lowlevel.wait_readable(self.channel)
+        text, descriptors, _, _ = socket.recv_fds(
+            self.channel, _LONGEST_REPLY, limits.SOCKETS_PER_REQUEST
+        )
+        if not text:
+            raise ConnectionResetError(errno.ECONNRESET, "the process inside it ended")
+        self.unanswered = False
+        for descriptor in descriptors:
+            sock = socket.socket(fileno=descriptor)
+            sock.setblocking(False)
+            self.stock[self._asked[1]].append(sock)
+        if self._asked != (count, kind):
+            return await self.ask(count, kind)
+        reply = msgspec.json.decode(text, type=_Reply)
+        if count and not descriptors and not reply.errno:
+            return _Reply(errno.EMFILE)  # the kernel drops descriptors that do not fit
+        return reply
+
+    def end(self) -> None:
+        trio.lowlevel.notify_closing(self.channel)
+        for sock in [self.channel, *(sock for stock in self.stock.values() for sock in stock)]:
+            sock.close()
+        self.stock.clear()
+        self.child.kill()
+        self.child.wait()
+
+
+class OtherNamespace(Namespace):
+    """The namespace that `--netns` names: by a process id, a namespace file or a pid file.
+
+    The name is followed again for every socket, so a namespace that is made anew is found.
+    """
+
+    def __init__(self, name: str, nursery: trio.Nursery) -> None:
+        super().__init__()
+        self._name = name
+        self._nursery = nursery
+        self._visit: _Visit | None = None
+        self._turn = trio.Lock()
+        self._failure = ""
+        self._retry_at = 0.0
+        self._closed = False
+
+    @property
+    def pid(self) -> int:
+        return self._visit.child.pid if self._visit else 0
+
+    def socket_at_hand(self, kind: Kind) -> socket.socket | None:
+        visit = self._current_visit()
+        return visit.stock[kind].pop() if visit and visit.stock[kind] else None
+
+    def close(self) -> None:
+        self._closed = True
+        self._leave()
+
+    async def _restock(self, kind: Kind) -> None:
+        async with self._turn:
+            if not (self._visit and self._visit.stock[kind]):
+                await self._ask(limits.SOCKETS_PER_REQUEST, kind)
+
+    async def _list_addresses(self) -> list[str]:
+        async with self._turn:
+            return (await self._ask(0, Kind(socket.AF_INET))).addresses
+
+    async def _ask(self, count: int, kind: Kind) -> _Reply:
+        if self._closed:
+            raise NamespaceError("--netns changed during the dial")
+        if time.monotonic() < self._retry_at:
+            raise NamespaceError(self._failure)
+        try:
+            reply = await (self._current_visit() or self._enter()).ask(count, kind)
+            if reply.errno in (errno.EPERM, errno.EINVAL):
+                self._retry_at = time.monotonic() + limits.ENTER_PAUSE
+                raise OSError(reply.errno, os.strerror(reply.errno))
+        except trio.ClosedResourceError:
+            raise NamespaceError(f"network namespace {self._name} went away") from None
+        except OSError as error:
+            self._leave()
+            self._failure = self._explain(error)
+            raise NamespaceError(self._failure) from error
+        if reply.errno:
+            raise OSError(reply.errno, os.strerror(reply.errno))
+        return reply
+
+    def _explain(self, error: OSError) -> str:
+        advice = (
+            "run the agent as the user who made it, or with CAP_SYS_ADMIN"
+            if isinstance(error, PermissionError)
+            else "--netns takes a running process's id, a pid file, or a file like /run/netns/NAME"
+        )
+        return f"cannot enter network namespace {self._name} ({error.strerror}); {advice}"
+
+    def _path(self) -> str:
+        pid = self._name
+        if not pid.isdecimal() and 0 < os.stat(pid).st_size <= _LONGEST_PID_FILE:
+            pid = Path(pid).read_text(errors="replace").strip()
+        return f"/proc/{pid}/ns/net" if pid.isdecimal() else self._name
+
+    def _enter(self) -> _Visit:
+        self._visit = _Visit(self._path())
+        self._listed_at = float("-inf")
+        self._nursery.start_soon(self._leave_when_deleted, self._visit)
+        return self._visit
+
+    def _current_visit(self) -> _Visit | None:
+        if self._visit:
+            try:
+                same = os.path.samestat(os.stat(self._path()), self._visit.identity)
+            except OSError:
+                same = False
+            if not same or self._visit.child.poll() is not None:
+                self._leave()
+        return self._visit
+
+    async def _leave_when_deleted(self, visit: _Visit) -> None:
+        try:
+            while self._current_visit() is visit:  # noqa: ASYNC110 - the kernel has no such event
+                await trio.sleep(limits.NAMESPACE_POLL)
+        finally:
+            if self._visit is visit:
+                self._leave()
+
+    def _leave(self) -> None:
+        if self._visit:
+            self._visit.end()
+            self._visit = None
+            self._listed_at = float("-inf")
