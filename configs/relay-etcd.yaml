@@ -1,0 +1,19 @@
+# One of several relays that share a registry in etcd. An invite made on one works on all.
+# Give each relay its own `public`, and all of them the same key.
+
+public: relay-1.example.com
+key: /var/lib/tunnel-relay/key
+
+# An etcd of the relays' own, never the one that the tunnel carries.
+store:
+  - https://store-1.example.com:2379
+  - https://store-2.example.com:2379
+  - https://store-3.example.com:2379
+
+# A relative path starts at this file's directory.
+store-ca: store/ca.crt
+store-cert: store/relay.crt
+store-key: store/relay.key
+
+metrics: 127.0.0.1:9433
+log-format: json
