@@ -4,17 +4,14 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS build
 WORKDIR /source
 ENV PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1
-COPY pyproject.toml requirements.lock ./
-# The lock also holds the test tools. As a constraint it gives versions and hashes, and adds nothing.
+COPY requirements.lock ./
 RUN python3 -m venv /build \
- && python3 -m venv --without-pip /opt/tunnel \
- && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > runtime.txt \
- && /build/bin/pip install --require-hashes -c requirements.lock hatchling \
- && /build/bin/pip --python /opt/tunnel/bin/python3 install --require-hashes -c requirements.lock -r runtime.txt
-COPY README.md LICENSE ./
+ && /build/bin/pip wheel --require-hashes -r requirements.lock --wheel-dir /wheels
+COPY pyproject.toml README.md LICENSE ./
 COPY tunnel tunnel
-RUN /build/bin/hatchling build --target wheel \
- && /build/bin/pip --python /opt/tunnel/bin/python3 install --no-deps dist/*.whl
+# The lock holds the test tools too. Of its wheels, pip takes only what the package needs.
+RUN python3 -m venv --without-pip /opt/tunnel \
+ && /build/bin/pip --python /opt/tunnel/bin/python3 install --no-index --find-links /wheels .
 
 FROM ${BASE}
 COPY --from=build /opt/tunnel /opt/tunnel
