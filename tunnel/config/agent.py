@@ -14,6 +14,7 @@ from tunnel.config.definition import Conflict, Setting
 from tunnel.config.endpoints import parse_port_range, parse_relay, parse_socket
 from tunnel.config.limits import MAX_EXPOSED
 from tunnel.config.values import (
+    PathText,
     near_miss,
     one_of,
     parse_fingerprint,
@@ -79,7 +80,7 @@ def _parse_forward(text: str) -> Forward:
 
 
 def _parse_netns(text: str) -> str:
-    return str(parse_path(text))
+    return text.strip() if text.strip().isdecimal() else PathText(parse_path(text))
 
 
 class AgentSettings(CommonSettings, frozen=True, kw_only=True):

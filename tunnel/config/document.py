@@ -51,26 +51,30 @@ def _read_text(path: Path) -> str:
 
 def _check_events(path: Path, text: str) -> None:
     """Refuse a deep, huge or tagged tree before it is built."""
-    values = 0
-    anchored: dict[str | None, int] = {}  # how many values each finished anchor stands for
-    opened: list[tuple[str | None, int]] = []
+    values = characters = 0
+    anchored: dict[str | None, tuple[int, int]] = {}  # the values and characters of each anchor
+    opened: list[tuple[str | None, int, int]] = []
     for event in yaml.parse(text, _Loader):
-        if isinstance(event, yaml.AliasEvent):
-            values += anchored.get(event.anchor, 1)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            anchored[anchor] = values - before
-        elif isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
-            if event.tag not in (None, "tag:yaml.org,2002:str"):
-                raise UsageError(f"{place(path, event)}: YAML tags (!...) are not read; remove it")
-            if isinstance(event, yaml.CollectionStartEvent):
-                opened.append((event.anchor, values))
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            raise UsageError(f"{place(path, event)}: YAML tags (!...) are not read; remove it")
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values, characters))
             values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = opened.pop()
+            anchored[anchor] = (values - values_before, characters - characters_before)
+        elif isinstance(event, yaml.ScalarEvent | yaml.AliasEvent):
+            if isinstance(event, yaml.ScalarEvent):
+                anchored[event.anchor] = (1, len(event.value))
+            more_values, more_characters = anchored.get(event.anchor, (1, 0))
+            values += more_values
+            characters += more_characters
         if len(opened) > MAX_DEPTH:
             raise UsageError(f"{place(path, event)}: nested more than {MAX_DEPTH} levels deep")
-        if values > MAX_VALUES:
+        if values > MAX_VALUES or characters > MAX_FILE_BYTES:
             raise UsageError(
-                f"{place(path, event)}: more than {MAX_VALUES:,} values, with aliases expanded"
+                f"{place(path, event)}: more than {MAX_VALUES:,} values or "
+                f"{MAX_FILE_BYTES // 1024} KiB, with aliases expanded"
             )
 
 

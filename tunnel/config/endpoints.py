@@ -50,6 +50,10 @@ def parse_listener(text: str) -> Address:
 def parse_link_address(text: str, port: int = LINK_PORT) -> Address:
     """Like a listener, but the port may be left out."""
     text = text.strip()
+    if text.isdigit():
+        raise UsageError(f"{text!r} is only a port; write :{text} or HOST:{text}")
+    if "://" in text:
+        raise UsageError(f"{text!r}: write HOST or HOST:PORT, not a URL")
     if ":" not in text or text.endswith("]") or as_ip(text):
         return Address(parse_host(text), port)
     return parse_listener(text)

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from tunnel.address import UnixAddress
 from tunnel.config.definition import Definition
 from tunnel.config.endpoints import check_socket_path
+from tunnel.config.values import PathText
 from tunnel.errors import UsageError
 
 
@@ -53,6 +54,8 @@ def _anchored(value: Any, base: Path) -> Any:
     match value:
         case Path():
             return (base / value).absolute()
+        case PathText():
+            return str((base / value).absolute())
         case UnixAddress(path):
             address = UnixAddress(str((base / path).absolute()))
             check_socket_path(address)

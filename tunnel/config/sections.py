@@ -127,6 +127,7 @@ def _scalar(node: yaml.Node, origin: str, expected: str) -> str:
         raise UsageError(
             f"{origin}: expected one value ({expected}); put it in quotes if it starts with ["
         )
-    if is_empty(node) or not node.value.strip():
+    # A node may be called null, but nobody means a directory of that name.
+    if (is_empty(node) and expected != "NAME") or not node.value.strip():
         raise UsageError(f"{origin}: has no value; give one ({expected}) or remove the line")
     return str(node.value)

@@ -24,6 +24,10 @@ class Secret(str):
         return "<secret>"
 
 
+class PathText(str):
+    """A path, in a setting that may also hold other text."""
+
+
 def near_miss(word: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
 
