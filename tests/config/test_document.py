@@ -103,7 +103,8 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
     ("file", "says"),
     [
         pytest.param("#" * (MAX_FILE_BYTES + 1), "at most 512 KiB", id="size"),
-        pytest.param("[" * 100_000, "levels deep", id="depth"),
+        pytest.param("[" * 9 + "]" * 9, "8 levels deep", id="depth"),
+        pytest.param("[" * 100_000, "nest", id="depth past the stack"),
         pytest.param(ALIAS_BOMB, "aliases expanded", id="alias bomb"),
         pytest.param(f"a: &a {'x' * 99_999}\nb: [{'*a,' * 9999}]", "aliases expanded", id="echo"),
         pytest.param("expose: &a [*a]", "expected one value", id="alias cycle"),
