@@ -58,8 +58,11 @@ class AgentEntrances:
 
     def close(self) -> None:
         """Stop accepting. Open flows go on."""
-        for part in (self._configured, self._mesh, self._proxy, *self._balancers.values()):
-            part.close()
+        self._configured.close()
+        self._mesh.close()
+        self._proxy.close()
+        for balancer in self._balancers.values():
+            balancer.close()
 
     def _configure(self, settings: AgentSettings) -> None:
         wanted: dict[Where, OnAccept] = dict.fromkeys(settings.proxy, self._proxy.accept)

@@ -74,7 +74,7 @@ class Hints:
 
 def _processes_by_namespace(home: int, deadline: float) -> list[list[int]]:
     try:
-        others = sorted((int(name) for name in os.listdir("/proc") if name.isdecimal()))
+        others = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
     except OSError:
         return []
     groups: dict[int, list[int]] = {}

@@ -75,7 +75,7 @@ async def connect(namespace: Namespace, route: Route) -> socket.socket:
     """A connected non-blocking socket. Raises OSError."""
     sock = await namespace.new_socket(route.kind)
     try:
-        while (status := _begin(sock, route)) == errno.EAGAIN:
+        while (status := _begin(sock, route)) == errno.EAGAIN:  # noqa: ASYNC110
             await trio.sleep(limits.BACKLOG_RETRY)
         if status == errno.EALREADY:
             await trio.lowlevel.wait_writable(sock)
