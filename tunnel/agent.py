@@ -47,6 +47,7 @@ class Agent:
         self._accepting = True
         self._offered: dict[str, int] | None = None
         self._exits = Exits(loop, nursery, events)
+        stack.callback(self._exits.close)
         own_proxies = [address for address in settings.proxy if isinstance(address, Address)]
         self._spoke = Spoke(
             loop,
@@ -65,7 +66,7 @@ class Agent:
         stack.callback(self._spoke.close)
         self.switch = self._spoke.switch
         self._entrances = AgentEntrances(loop, nursery, events, self.switch, self._name)
-        stack.callback(self._entrances.close)
+        stack.callback(self.stop_accepting)
         self._reporter = Reporter(events, self.switch)
 
     def start(self) -> None:
@@ -94,7 +95,7 @@ class Agent:
     def status(self, ready: bool) -> Status:
         directory, relays = self.switch.directory, self._spoke.relays()
         return self._reporter.status(
-            agent_details(self.settings, self._role(directory), self._exits.offered()),
+            agent_details(self.settings, self._role(directory), self._exits.exposed()),
             name=self._name,
             key=self._identity.fingerprint,
             ready=ready,

@@ -17,7 +17,7 @@ from tunnel.admin.status import (
     Status,
     StoreStatus,
 )
-from tunnel.config.agent import AgentSettings
+from tunnel.config.agent import AgentSettings, Exposed
 from tunnel.config.relay import RelaySettings
 from tunnel.events import Events
 from tunnel.protocol.directory import Node, Role
@@ -116,14 +116,13 @@ def relay_details(settings: RelaySettings, store_error: str | None) -> RelayDeta
 
 
 def agent_details(
-    settings: AgentSettings, role: Role | None, offered: Mapping[str, int]
+    settings: AgentSettings, role: Role | None, exposed: Sequence[Exposed]
 ) -> AgentDetails:
-    given = {each.name: str(each.address) for each in settings.expose if each.address}
     return AgentDetails(
         role=role,
         transport=settings.transport,
         direct=settings.direct,
-        exposed={service: given.get(service) for service in offered},
+        exposed={each.name: str(each.address) if each.address else None for each in exposed},
         netns=settings.netns,
         mesh=settings.mesh,
         proxy=tuple(map(str, settings.proxy)),

@@ -1,0 +1,118 @@
+"""Assembles a relay: the registry, the links to its agents, and the public entrances."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+
+from tunnel.admin.registry_commands import registry_handlers
+from tunnel.admin.status import RelayStatus, Status
+from tunnel.config.relay import RelaySettings
+from tunnel.daemon.process import Runtime
+from tunnel.daemon.report import Reporter, relay_details
+from tunnel.entrances.relay import RelayEntrances
+from tunnel.errors import TunnelError
+from tunnel.identity import Identity
+from tunnel.links.listener import LinkListener
+from tunnel.protocol.directory import Directory
+from tunnel.registry.registry import Registry, open_registry
+from tunnel.switch.hub import Hub
+
+
+@asynccontextmanager
+async def open_relay(runtime: Runtime, settings: RelaySettings) -> AsyncIterator["Relay"]:
+    async with open_registry(settings, runtime.events, lambda _: None) as registry:
+        with ExitStack() as stack:
+            yield Relay(runtime, settings, registry, stack)
+
+
+class Relay:
+    reloadable = frozenset({"allow", "nodes", "proxy", "relays", "sni"})
+
+    def __init__(
+        self, runtime: Runtime, settings: RelaySettings, registry: Registry, stack: ExitStack
+    ) -> None:
+        loop, nursery, events = runtime.loop, runtime.nursery, runtime.events
+        self.settings = settings
+        self.handlers = registry_handlers(registry, settings.key, self._set_identity)
+        self._nursery = nursery
+        self._events = events
+        self._registry = registry
+        self._identity = Identity.load(settings.key)
+        self._accepting = True
+        self._hub = Hub(
+            loop,
+            events,
+            self._identity,
+            join=self._join,
+            on_offer=registry.offer,
+            resume_window=settings.resume_window,
+        )
+        self._hub.set_directory(registry.directory)
+        self.switch = self._hub.switch
+        stack.callback(LinkListener(loop, events, settings.listen, self._hub).close)
+        stack.callback(self._hub.close)  # before the listener, whose socket carries its goodbyes
+        self._entrances = RelayEntrances(loop, nursery, events, self.switch, self._hub.roles_at)
+        stack.callback(self._close_entrances)
+        self._entrances.apply(settings, registry.directory)
+        registry.on_change = self._directory_changed
+        self._reporter = Reporter(events, self.switch)
+        events.info(
+            "started",
+            f"relay {settings.public_address} is listening on {settings.listen}, UDP and TCP",
+            key=self._identity.fingerprint,
+            state=settings.state,
+        )
+
+    async def apply(self, settings: RelaySettings) -> None:
+        # The listeners first: they can be put back, but a node removed has lost its flows.
+        if self._accepting:
+            self._entrances.apply(settings, self._registry.directory)
+        self.settings = settings
+        await self._registry.declare(settings.nodes, settings.relays)
+
+    def not_ready(self) -> str | None:
+        return None  # even with its store down, a relay serves from its last copy
+
+    def stop_accepting(self) -> None:
+        self._hub.drain()
+        self._close_entrances()
+
+    def status(self, ready: bool) -> Status:
+        public = self.settings.public_address
+        return self._reporter.status(
+            relay_details(self.settings, self._registry.store_error),
+            name=str(public),
+            key=self._identity.fingerprint,
+            ready=ready,
+            relays=[RelayStatus(str(public), online=True)],
+            states=self._hub.states(),
+            host=public.host,
+        )
+
+    def _close_entrances(self) -> None:
+        self._accepting = False
+        self._entrances.close()
+
+    def _directory_changed(self, directory: Directory) -> None:
+        self._hub.set_directory(directory)
+        try:
+            if self._accepting:
+                self._entrances.apply(self.settings, directory)
+        except TunnelError as error:
+            self._events.warn("apply_failed", str(error))
+
+    def _set_identity(self, identity: Identity) -> None:
+        self._identity = identity
+        self._hub.set_identity(identity)
+
+    def _join(
+        self, name: str, key: str, secret: bytes, done: Callable[[TunnelError | None], None]
+    ) -> None:
+        async def join() -> None:
+            try:
+                await self._registry.join(name, key, secret)
+            except TunnelError as error:
+                done(error)
+            else:
+                done(None)
+
+        self._nursery.start_soon(join)
