@@ -14,7 +14,7 @@ from tunnel.errors import TunnelError
 
 COMMANDS = (
     *("relay", "invite", "agent", "status", "advertise", "doctor", "bench", "node", "revoke"),
-    *("check", "backup", "restore", "move-registry", "key", "demo", "completion"),
+    *("check", "backup", "restore", "move-registry", "key", "relays", "demo", "completion"),
 )
 
 

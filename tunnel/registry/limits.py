@@ -5,9 +5,16 @@ MAX_SERVICES = 4096  # for each node, withdrawn ones included; the NodePort rang
 MAX_NODE_IPS = 16
 MAX_RELAYS = 16  # every token lists them, and every agent links to each
 MAX_TOKEN_CHARACTERS = 16384  # room for that many relays with the longest host names
+MAX_BACKUP_BYTES = 64 * 2**20  # twice what the most nodes, with every port taken, can fill
 BUILT_IN_SHARE = 10  # one port in this many is kept from users' own services, for new nodes
 
 SECRET_BYTES = 16
 MAX_BATCH = 100  # changes in one write: short for the event loop, and one etcd transaction
 OFFER_PAUSE_SECONDS = 0.2  # a node that keeps changing its offer causes five writes a second
 RETRY_SECONDS = 1.0  # between attempts on a store that is down
+
+POLL_SECONDS = 1.0  # a revocation still arrives within two seconds when a watch stalls in silence
+WATCH_SECONDS = 30.0  # a watch is opened anew this often, since a dead one looks like a quiet one
+ETCD_PATIENCE_SECONDS = 3.0  # for each endpoint; outlasts an election at etcd's default timeouts
+ETCD_MAX_WRITES = 120  # etcd takes 128 operations in a transaction, and some go to the head
+ETCD_MAX_BYTES = 1_400_000  # and 1.5 MiB in a request

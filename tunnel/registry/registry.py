@@ -35,7 +35,7 @@ class Registry:
     ) -> None:
         self.directory = ledger.directory(own.address)
         self.on_change: Callable[[Directory], None] = lambda directory: None
-        self._own = own
+        self.own = own
         self._registered = False
         self._registering = trio.Lock()
         self._events = events
@@ -59,8 +59,8 @@ class Registry:
             lambda ledger: nodes.invite(ledger, pool, name, traits, secret, expires)
         )
         self._events.info("invited", f"invited {name} as a {node.role}", node=name)
-        nearest_first = sorted(self.directory.relays, key=lambda at: at != self._own.address)
-        return Token(name, tuple(nearest_first), self._own.keys[-1], secret)
+        nearest_first = sorted(self.directory.relays, key=lambda at: at != self.own.address)
+        return Token(name, tuple(nearest_first), self.own.keys[-1], secret)
 
     async def join(self, name: str, key: str, secret: bytes) -> None:
         try:
@@ -85,7 +85,7 @@ class Registry:
             self._offered.set()
 
     async def update(self, name: str, traits: Traits) -> None:
-        pool = self._own.pool
+        pool = self.own.pool
         await self._replica.change(lambda ledger: nodes.update(ledger, pool, name, traits))
         self._events.info("node_changed", f"changed {name}", node=name)
 
@@ -103,7 +103,7 @@ class Registry:
         self._events.info("released", f"released {len(services)} ports of {name}", node=name)
 
     async def remove_relay(self, address: Address) -> None:
-        await self._replica.change(lambda ledger: relays.remove(ledger, address, self._own.address))
+        await self._replica.change(lambda ledger: relays.remove(ledger, address, self.own.address))
         self._events.info("relay_removed", f"removed the relay {address}")
 
     async def refresh(self) -> None:
@@ -113,14 +113,13 @@ class Registry:
 
     async def declare(self, nodes: Sequence[Node], relays: Sequence[Address]) -> None:
         """Takes an edited YAML whole, or raises and leaves the last one in force."""
-        if (tuple(nodes), tuple(relays)) != (self._own.nodes, self._own.peers):
+        if (tuple(nodes), tuple(relays)) != (self.own.nodes, self.own.peers):
             await self._register(nodes=tuple(nodes), peers=tuple(relays))
 
-    async def set_identity(self, identity: Identity) -> None:
+    def set_identity(self, identity: Identity) -> None:
         """New tokens pin this key from now on, even if the store hears of it only later."""
-        async with self._registering:
-            self._own = replace(self._own, keys=relays.lineage(identity))
-            self._registered = False
+        self.own = replace(self.own, keys=relays.lineage(identity))
+        self._registered = False
         self._offered.set()
 
     async def start(self, nursery: trio.Nursery) -> None:
@@ -135,9 +134,10 @@ class Registry:
 
     async def _register(self, **edits: object) -> None:
         async with self._registering:
-            own = replace(self._own, **edits)
+            own = replace(self.own, **edits)
             await self._replica.change(lambda ledger: relays.register(ledger, own))
-            self._own, self._registered = own, True
+            self.own = replace(self.own, **edits)
+            self._registered = self.own.keys == own.keys  # unless it rotated meanwhile
 
     async def _write_behind(self) -> None:
         """Writes what nobody waits for, until the store has taken it."""
@@ -165,7 +165,7 @@ class Registry:
             self._events.warn("relay_not_registered", str(error))
 
     async def _write_offer(self, name: str, services: Mapping[str, int]) -> None:
-        pool = self._own.open_pool
+        pool = self.own.open_pool
         try:
             problem = await self._replica.change(
                 lambda ledger: ports.take_offer(ledger, pool, name, services)
@@ -179,15 +179,15 @@ class Registry:
             self._events.warn("service_without_port", problem, node=name)
 
     def _pool(self) -> ports.Pool:
-        if not self._own.open_pool:
+        if not self.own.open_pool:
             raise UsageError(
                 "these relays share no store, so the others would not know an invited node; "
                 "declare it under `nodes` in their YAML, or give them one --store"
             )
-        return self._own.open_pool
+        return self.own.open_pool
 
     def _publish(self) -> None:
-        self.directory = self.ledger.directory(self._own.address)
+        self.directory = self.ledger.directory(self.own.address)
         self.on_change(self.directory)
 
 
@@ -228,15 +228,12 @@ async def open_registry(
 
 
 def _declaration(settings: RelaySettings) -> relays.Declaration:
-    listeners = [settings.listen, settings.public_address, settings.metrics, *settings.proxy]
-    listeners += [address for address, _ in settings.sni]
-    reserved = frozenset(at.port for at in listeners if isinstance(at, Address))
     return relays.Declaration(
         address=settings.public_address,
         keys=relays.lineage(Identity.load_or_create(settings.key)),
         nodes=tuple(settings.nodes),
         peers=tuple(settings.relays),
-        pool=ports.Pool(settings.ports, reserved),
+        pool=ports.Pool(settings.ports, settings.own_ports),
         shared=bool(settings.store),
     )
 

@@ -54,11 +54,11 @@ def register(ledger: Ledger, own: Declaration) -> None:
     digest = hashlib.sha256(msgspec.json.encode((nodes, peers))).hexdigest()
     record = RelayRecord(own.address, own.keys, peers, tuple(n.name for n in nodes), digest)
     before = ledger.relays.get(str(own.address))
-    if before and before.digest == digest:
+    others = [r for r in ledger.relays.values() if r.address != own.address]
+    if before and before.digest == digest and (own.shared or not others):
         ledger.put_relay(record)
         return
-    others = [r for r in ledger.relays.values() if r.address != own.address]
-    if not own.shared:  # they are this relay under an earlier --public
+    if not own.shared:  # this relay under an earlier --public, or those of a store it left
         for relay in others:
             ledger.remove_relay(relay.address)
         others = []
@@ -133,7 +133,9 @@ def _merged(node: Node, previous: NodeRecord | None, own: Declaration) -> Node:
         services[service.name] = Service(service.name, service.port, node_port)
     ports = [service.port for service in services.values()]
     if len(set(ports)) < len(ports):
-        raise UsageError(f"two services of {node.name} would have one port; declare a port for each")
+        raise UsageError(
+            f"two services of {node.name} would have one port; declare a port for each"
+        )
     if taken := own.pool.reserved.intersection(ports):
         raise UsageError(f"{node.name} cannot have port {min(taken)}, which the relay listens on")
     return replace(node, services=tuple(services.values()))

@@ -116,7 +116,9 @@ class Replica:
                 "backup` now, then stop the relay and run `tunnel restore --force`"
             )
         if changes.revision > self.ledger.revision:
-            await self._adopt(self.ledger.after(changes), None if changes.whole else changes.records)
+            await self._adopt(
+                self.ledger.after(changes), None if changes.whole else changes.records
+            )
 
     async def _adopt(self, ledger: Ledger, writes: Writes | None) -> None:
         previous, self.ledger = self.ledger.revision, ledger

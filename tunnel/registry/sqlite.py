@@ -52,7 +52,9 @@ class SqliteStore:
         await trio.sleep_forever()  # the relay holds the state's lock, so nobody else writes
 
     async def is_copy(self) -> bool:
-        return await self._run(lambda db: db.execute("SELECT is_copy FROM head").fetchone() != (0,))
+        return bool(
+            await self._run(lambda db: db.execute("SELECT is_copy FROM head").fetchone()[0])
+        )
 
     async def overwrite(self, revision: int, writes: Writes, *, whole: bool, is_copy: bool) -> None:
         """Takes over what another store holds."""

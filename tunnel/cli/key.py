@@ -1,0 +1,70 @@
+"""`tunnel key`."""
+
+import json
+from pathlib import Path
+
+import click
+import msgspec
+
+from tunnel.admin.registry_commands import RotateKey, Rotation, ask_relay
+from tunnel.cli.options import Parsed, json_option, state_option
+from tunnel.config.common import default_state
+from tunnel.config.definition import variable
+from tunnel.config.values import parse_path
+from tunnel.errors import UsageError
+from tunnel.identity import Identity
+from tunnel.registry.sqlite import FILE_NAME
+
+key_option = click.option(
+    "--key",
+    type=Parsed(parse_path, "FILE"),
+    envvar=variable("key"),
+    help="The key file, if the relay keeps it outside its state directory.",
+)
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["show", "rotate"], False), default="show")
+@click.option(
+    "--from",
+    "source",
+    type=Parsed(parse_path, "FILE"),
+    help="Rotate to the key that another relay of this registry has rotated to.",
+)
+@key_option
+@state_option
+@json_option
+def command(
+    action: str, source: Path | None, key: Path | None, state: Path | None, as_json: bool
+) -> None:
+    """Show a key's fingerprint, or rotate the relay's key.
+
+    `show` prints the agent's, or that of --state, and makes the key if it is missing.
+    `rotate` gives the running relay a new key, which its agents accept without a new token.
+    """
+    if action == "rotate":
+        _rotate(state, source, as_json)
+        return
+    if source:
+        raise UsageError("--from has no effect here; use it with `tunnel key rotate`")
+    state = state or default_state("agent")
+    if not key and (state / FILE_NAME).exists() and not (state / "key").exists():
+        raise UsageError(f"the relay of {state} keeps its key elsewhere; pass its --key")
+    key = key or state / "key"
+    shown = {"key": Identity.load_or_create(key).fingerprint, "file": str(key)}
+    click.echo(json.dumps(shown, indent=2) if as_json else shown["key"])
+
+
+def _rotate(state: Path | None, source: Path | None, as_json: bool) -> None:
+    rotation = ask_relay(state, RotateKey(str(source.absolute()) if source else None), Rotation)
+    if as_json:
+        click.echo(json.dumps(msgspec.to_builtins(rotation), indent=2))
+        return
+    click.echo(rotation.key)
+    if rotation.other_relays and not source:
+        click.echo(
+            f"Copy {rotation.file} to {', '.join(rotation.other_relays)}, "
+            "and run there: tunnel key rotate --from FILE",
+            err=True,
+        )
+    click.echo("Take a new backup: agents will refuse the key in the earlier ones.", err=True)

@@ -1,0 +1,30 @@
+"""`tunnel relays`."""
+
+import json
+from pathlib import Path
+
+import click
+import msgspec
+
+from tunnel.address import Address
+from tunnel.admin.registry_commands import ListRelays, RelayReport, ask_relay
+from tunnel.cli.options import Parsed, json_option, state_option
+from tunnel.config.endpoints import parse_relay
+
+
+@click.command()
+@click.option(
+    "--remove",
+    type=Parsed(parse_relay, "HOST[:PORT]"),
+    help="Have agents forget a relay that is gone. It comes back if it is started again.",
+)
+@state_option
+@json_option
+def command(remove: Address | None, state: Path | None, as_json: bool) -> None:
+    """List the relays of this registry, or remove one."""
+    relays = ask_relay(state, ListRelays(remove), list[RelayReport])
+    if as_json:
+        click.echo(json.dumps({"relays": msgspec.to_builtins(relays)}, indent=2))
+        return
+    for relay in relays:
+        click.echo(f"{relay.address}  {relay.key or '(listed in YAML)'}")

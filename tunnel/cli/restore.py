@@ -1,0 +1,38 @@
+"""`tunnel restore`."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import click
+import trio
+
+from tunnel.admin.state import hold_state
+from tunnel.cli.backup import file_argument
+from tunnel.cli.key import key_option
+from tunnel.cli.options import json_option, state_option
+from tunnel.config.common import default_state
+from tunnel.registry.transfer import read_backup, restore
+
+
+@click.command()
+@file_argument
+@click.option("--force", is_flag=True, help="Set aside a key or a registry that is in the way.")
+@key_option
+@state_option
+@json_option
+def command(file: Path, force: bool, key: Path | None, state: Path | None, as_json: bool) -> None:
+    """Put a backup into a stopped relay's state."""
+    state = state or default_state("relay")
+    backup = read_backup(file)
+    with hold_state(state):
+        set_aside = trio.run(partial(restore, backup, state, key or state / "key", force=force))
+    nodes = len(backup.ledger().nodes)
+    if as_json:
+        shown = {"state": str(state), "nodes": nodes, "set_aside": [str(p) for p in set_aside]}
+        click.echo(json.dumps(shown, indent=2))
+        return
+    click.echo(f"restored the key and the registry into {state} (nodes: {nodes})")
+    for path in set_aside:
+        click.echo(f"What was there is now {path}.", err=True)
+    click.echo("Nodes revoked since the backup are back; revoke them again.", err=True)

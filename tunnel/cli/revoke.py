@@ -1,0 +1,27 @@
+"""`tunnel revoke`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from tunnel.admin.registry_commands import NodeReport, RevokeNode, ask_relay
+from tunnel.cli.node import describe, name_argument
+from tunnel.cli.options import json_option, state_option
+
+
+@click.command()
+@name_argument
+@state_option
+@json_option
+def command(name: str, state: Path | None, as_json: bool) -> None:
+    """Cut a node off, and keep its addresses reserved."""
+    report = ask_relay(state, RevokeNode(name), NodeReport)
+    if as_json:
+        click.echo(json.dumps(describe(report), indent=2))
+        return
+    click.echo(f"revoked {name}")
+    click.echo(
+        f"Its addresses wait for `tunnel invite {name}`; `tunnel node {name} --release` frees them.",
+        err=True,
+    )

@@ -1,0 +1,136 @@
+"""Takes a whole registry to a backup, back from one, or to the other kind of store."""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from tunnel.config.relay import RelaySettings
+from tunnel.errors import TunnelError, UsageError
+from tunnel.files import write_private
+from tunnel.identity import Identity
+from tunnel.registry.ledger import Ledger
+from tunnel.registry.limits import MAX_BACKUP_BYTES
+from tunnel.registry.relays import lineage
+from tunnel.registry.sqlite import FILE_NAME, SqliteStore
+from tunnel.registry.store import FORMAT, Changes, check_format, fresh_revision, replace_all
+
+
+class _Header(Struct, frozen=True):
+    tunnel_backup: int  # the format
+
+
+class Backup(_Header, frozen=True):
+    key: bytes  # the key file
+    revision: int
+    records: dict[str, bytes]
+
+    def ledger(self) -> Ledger:
+        return Ledger().after(Changes(self.revision, self.records))
+
+
+def back_up(ledger: Ledger, key: Path) -> Backup:
+    Identity.load(key)  # a backup of a damaged key would be found out too late
+    return Backup(FORMAT, key.read_bytes(), ledger.revision, ledger.export().records)
+
+
+async def back_up_stopped(state: Path, key: Path) -> Backup:
+    return back_up(Ledger().after(await _existing(state).read()), key)
+
+
+def read_backup(path: Path) -> Backup:
+    with path.open("rb") as file:
+        content = file.read(MAX_BACKUP_BYTES)
+    try:
+        text = content.decode("utf-8-sig")
+        check_format(msgspec.json.decode(text, type=_Header).tunnel_backup, path)
+        backup = msgspec.json.decode(text, type=Backup)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is cut short or is not a backup; give a file that `tunnel backup` wrote"
+        ) from error
+    backup.ledger()
+    return backup
+
+
+async def restore(backup: Backup, state: Path, key: Path, *, force: bool) -> list[Path]:
+    """Returns the new names of the files that were in the way."""
+    registry, draft = state / FILE_NAME, state / "key.restoring"
+    write_private(draft, backup.key)
+    try:
+        wanted = Identity.load(draft)
+    except TunnelError as error:
+        raise UsageError("the key in this backup is damaged; use another backup") from error
+    finally:
+        draft.unlink()
+    keep_key = _descends(key, wanted)
+    in_the_way = [registry, Path(f"{registry}-journal"), *([] if keep_key else [key])]
+    in_the_way = [path for path in in_the_way if path.exists()]
+    if in_the_way and not force:
+        raise TunnelError(f"{in_the_way[0]} exists; pass --force to set it aside and restore")
+    suffix = f".replaced-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    set_aside = [path.rename(f"{path}{suffix}") for path in in_the_way]
+    if not keep_key:
+        wanted.save(key)
+    await _take_over(SqliteStore(registry), Changes(backup.revision, backup.records))
+    return set_aside
+
+
+async def move_to_etcd(settings: RelaySettings, *, force: bool) -> Ledger:
+    """The local file stays, as the relay's copy for the times when etcd is down."""
+    from tunnel.registry.etcd import open_etcd
+
+    local = _existing(settings.state)
+    source = await local.read()
+    ledger = Ledger().after(source)
+    async with open_etcd(settings) as store:
+        there = Ledger().after(await store.read())
+        if there.nodes and there.nodes != ledger.nodes and not force:
+            raise TunnelError(
+                f"the store already holds another registry ({len(there.nodes)} nodes); "
+                "pass --force to replace it"
+            )
+        there.nodes.clear()  # relays that already run on the store stay registered
+        records = there.export().records | source.records
+        revision = await replace_all(store, Changes(source.revision, records))
+    await local.overwrite(revision, records, whole=True, is_copy=True)
+    return ledger
+
+
+async def move_to_sqlite(settings: RelaySettings, *, force: bool) -> Ledger:
+    """The etcd is left as it is."""
+    from tunnel.registry.etcd import open_etcd
+
+    local = SqliteStore(settings.state / FILE_NAME)
+    async with open_etcd(settings) as store:
+        source = await store.read()
+    if not source.revision:
+        raise TunnelError("the store holds no registry; check --store")
+    here = Ledger().after(await local.read())
+    outdated = await local.is_copy() and here.revision <= source.revision
+    if here.nodes and not outdated and not force:
+        raise TunnelError(f"{local.path} holds what the store lacks; pass --force to replace it")
+    ledger = Ledger().after(source)
+    await _take_over(local, source)
+    return ledger
+
+
+async def _take_over(local: SqliteStore, source: Changes) -> None:
+    revision = max(source.revision + 1, fresh_revision())
+    await local.overwrite(revision, source.records, whole=True, is_copy=False)
+
+
+def _existing(state: Path) -> SqliteStore:
+    if not (state / FILE_NAME).exists():
+        raise TunnelError(f"there is no registry in {state}; pass the relay's --state")
+    return SqliteStore(state / FILE_NAME)
+
+
+def _descends(key: Path, backed_up: Identity) -> bool:
+    """A key rotated since the backup must stay: agents that pinned it refuse the older one."""
+    try:
+        return backed_up.fingerprint in lineage(Identity.load(key))
+    except TunnelError:
+        return False
