@@ -2,7 +2,7 @@
 
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -46,6 +46,42 @@ class Verdict(Struct, frozen=True):
     evidence: str  # what the service did, worded to follow its name
 
 
+async def examine(connect: Callable[[], Awaitable[socket.socket]], service: str) -> Verdict:
+    """Whether a built-in service turns away anonymous clients. Raises what `connect` does."""
+    verdict = await ask_anonymously(await connect(), service)
+    # Given http:// and https:// URLs with one port, etcd serves both, and guards only TLS.
+    if verdict.guarded and service == "etcd-client" and await _serves_plain_http(await connect()):
+        return Verdict(False, "also answers plain HTTP on its HTTPS port")
+    return verdict
+
+
+async def _serves_plain_http(sock: socket.socket) -> bool:
+    with trio.socket.from_stdlib_socket(sock) as stream, trio.move_on_after(limits.CHECK_TIMEOUT):
+        request = Question("GET", "/version", "")
+        try:
+            status = await _status_of(request, stream.send, lambda: stream.recv(_READ_SIZE))
+        except (ConnectionError, h11.ProtocolError):
+            return False
+        return status not in (400, 401, 403)  # 400 is Go's answer to HTTP on an HTTPS port
+    return True  # silence proves nothing
+
+
+async def _status_of(
+    question: Question,
+    send: Callable[[bytes], Awaitable[object]],
+    receive: Callable[[], Awaitable[bytes]],
+) -> int:
+    http = h11.Connection(h11.CLIENT)
+    headers = [("Host", "localhost"), ("Content-Length", str(len(question.body)))]
+    request = h11.Request(method=question.method, target=question.path, headers=headers)
+    await send(http.send(request) + http.send(h11.Data(question.body)))
+    while not isinstance(event := http.next_event(), h11.Response):
+        await trio.lowlevel.checkpoint()
+        if event is h11.NEED_DATA:
+            http.receive_data(await receive())
+    return event.status_code
+
+
 async def ask_anonymously(sock: socket.socket, service: str) -> Verdict:
     """Send one HTTPS request with no credentials over `sock`, and close it.
 
@@ -55,7 +91,7 @@ async def ask_anonymously(sock: socket.socket, service: str) -> Verdict:
     with trio.socket.from_stdlib_socket(sock) as stream, trio.move_on_after(limits.CHECK_TIMEOUT):
         client = _Client(stream)
         try:
-            status = await client.status_of(question)
+            status = await _status_of(question, client.send, client.receive)
         except ssl.SSLError as error:
             if client.lacked_certificate(error):
                 return Verdict(True, "demands a client certificate")
@@ -78,17 +114,12 @@ class _Client:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing)
 
-    async def status_of(self, question: Question) -> int:
+    async def send(self, data: bytes) -> None:
         await self._complete(self._tls.do_handshake)
-        http = h11.Connection(h11.CLIENT)
-        headers = [("Host", "localhost"), ("Content-Length", str(len(question.body)))]
-        request = h11.Request(method=question.method, target=question.path, headers=headers)
-        self._tls.write(http.send(request) + http.send(h11.Data(question.body)))
-        while not isinstance(event := http.next_event(), h11.Response):
-            await trio.lowlevel.checkpoint()
-            if event is h11.NEED_DATA:
-                http.receive_data(await self._complete(lambda: self._tls.read(_READ_SIZE)))
-        return event.status_code
+        self._tls.write(data)
+
+    async def receive(self) -> bytes:
+        return await self._complete(lambda: self._tls.read(_READ_SIZE))
 
     def lacked_certificate(self, error: ssl.SSLError) -> bool:
         # TLS 1.2 has one alert for this and for "no cipher in common", which comes earlier.

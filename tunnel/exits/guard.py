@@ -1,12 +1,13 @@
 """Remembering whether a service turns away anonymous clients, for as long as that run lasts."""
 
+import socket
 import time
 
 import trio
 from msgspec import Struct
 
 from tunnel.exits import limits
-from tunnel.exits.anonymous import Verdict, ask_anonymously
+from tunnel.exits.anonymous import Verdict, examine
 from tunnel.exits.instance import DIAGNOSTICS, instance_at
 from tunnel.exits.namespace import Namespace, NamespaceError
 from tunnel.exits.route import Route, connect_first, describe
@@ -71,10 +72,13 @@ class Guard:
         return None
 
     async def _examine(self, route: Route) -> Verdict:
-        try:
+        async def connect() -> socket.socket:
             sock, _ = await connect_first(self._namespace, [route])
+            return sock
+
+        try:
+            return await examine(connect, self._service)
         except OSError as error:
             return Verdict(False, f"could not be checked ({describe(error)})")
         except NamespaceError as error:
             return Verdict(False, f"could not be checked ({error})")
-        return await ask_anonymously(sock, self._service)
