@@ -143,7 +143,7 @@ def registry_handlers(
                 set_identity(new)
                 registry.set_identity(new)
         others = (str(at) for at in registry.directory.relays if at != registry.own.address)
-        return Rotation(new.fingerprint, str(key.absolute()), tuple(others))
+        return Rotation(new.fingerprint, str(key), tuple(others))
 
     return {
         InviteNode: invite,

@@ -22,6 +22,6 @@ def command(name: str, state: Path | None, as_json: bool) -> None:
         return
     click.echo(f"revoked {name}")
     click.echo(
-        f"Its addresses wait for `tunnel invite {name}`; `tunnel node {name} --release` frees them.",
+        f"Its addresses stay reserved; `tunnel node {name} --release` frees them.",
         err=True,
     )
