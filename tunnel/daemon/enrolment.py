@@ -62,12 +62,12 @@ class EnrolmentFile:
                 with trio.move_on_after(SAVE_RETRY_SECONDS if self._unsaved else math.inf):
                     await self._changed.wait()
                 self._changed = trio.Event()
-                await self._save()
+                await self.save()
         finally:
             with trio.CancelScope(shield=True):
-                await self._save()
+                await self.save()
 
-    async def _save(self) -> None:
+    async def save(self) -> None:
         if (enrolment := self._unsaved) is None:
             return
         content = msgspec.json.encode(_Stored(ENROLMENT_FORMAT, self._origin, enrolment))
