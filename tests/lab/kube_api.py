@@ -64,7 +64,8 @@ class ApiServer:
             *(f"--tls-cert-file={self.certificate}", f"--tls-private-key-file={key}"),
             f"--kubelet-certificate-authority={ca}",
             *(f"--kubelet-client-certificate={self.certificate}", f"--kubelet-client-key={key}"),
-            *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+            f"--service-account-key-file={self.certificate}",
+            f"--service-account-signing-key-file={key}",
             *("--service-account-issuer=https://lab.test", "--authorization-mode=RBAC"),
             "--service-cluster-ip-range=10.96.0.0/24",
             *("--advertise-address=192.0.2.1", "--endpoint-reconciler-type=none"),  # never dialled
