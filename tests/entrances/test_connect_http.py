@@ -32,7 +32,8 @@ def test_target_comes_from_the_request_line_however_it_is_split(piece):
 
 
 @pytest.mark.parametrize(
-    ("target", "host"), [(b"Node-A.", "node-a"), (b"[FD00:0::1]", "fd00::1"), (b"[::ffff:10.0.0.1]", "10.0.0.1")]
+    ("target", "host"),
+    [(b"Node-A.", "node-a"), (b"[FD00:0::1]", "fd00::1"), (b"[::ffff:10.0.0.1]", "10.0.0.1")],
 )
 def test_hosts_are_spelt_one_way(target, host):
     assert parse(b"CONNECT " + target + b":1 HTTP/1.0\r\n\r\n").address == Address(host, 1)

@@ -25,7 +25,7 @@ from tests.lab.echo import echoes
 from tunnel.demo.processes import wait_for
 from tunnel.entrances import limits
 
-pytestmark = [pytest.mark.lab, pytest.mark.xdist_group("entrances")]
+pytestmark = pytest.mark.lab
 
 
 def via_sni(cluster, host, port, hello):
@@ -69,7 +69,9 @@ def test_neighbour_that_routes_to_loopback_gets_neither_proxy_nor_mesh(cluster):
     neighbour = cluster.lab.host("router-of-loopback", cluster.b.router)
     for host in (neighbour, cluster.b):
         host.sysctl("net.ipv4.conf.all.route_localnet", 1)
-    neighbour.ip("address delete 127.0.0.1/8 dev lo", f"route add 127.0.0.1 via {cluster.b.address}")
+    neighbour.ip(
+        "address delete 127.0.0.1/8 dev lo", f"route add 127.0.0.1 via {cluster.b.address}"
+    )
     for port in (PROXY[1], cluster.relay.address_of("a", "etcd-client").port):
         assert greeting(neighbour, ("127.0.0.1", port)) == ""
     wait_for_problem(cluster.agents["b"], "only this host may use its --proxy")

@@ -34,7 +34,8 @@ def test_node_is_known_by_its_name_and_its_addresses():
 
 
 @pytest.mark.parametrize(
-    ("name", "host"), [("api", "api.example.com"), ("10.0.0.1", "10.0.0.1"), ("localhost", "localhost")]
+    ("name", "host"),
+    [("api", "api.example.com"), ("10.0.0.1", "10.0.0.1"), ("localhost", "localhost")],
 )
 def test_name_captures_no_other_host(name, host):
     assert book(node(name)).node(host) is None
@@ -56,7 +57,8 @@ def test_built_in_service_keeps_a_port_that_another_shares():
 
 
 @pytest.mark.parametrize(
-    ("server_name", "found"), [("a", "a"), ("a.eu", "a.eu"), ("a.us.example", "a"), ("b.eu.example", "b.eu")]
+    ("server_name", "found"),
+    [("a", "a"), ("a.eu", "a.eu"), ("a.us.example", "a"), ("b.eu.example", "b.eu")],
 )
 def test_server_name_is_a_node_or_begins_with_one(server_name, found):
     nodes = directory(node("a"), node("a.eu"), node("b.eu"))
@@ -64,7 +66,8 @@ def test_server_name_is_a_node_or_begins_with_one(server_name, found):
 
 
 @pytest.mark.parametrize(
-    ("server_name", "why"), [("a.eu.example", "could be a or a.eu"), ("ab", "no node"), ("x.a", "no node")]
+    ("server_name", "why"),
+    [("a.eu.example", "could be a or a.eu"), ("ab", "no node"), ("x.a", "no node")],
 )
 def test_server_name_of_several_nodes_or_none_is_refused(server_name, why):
     with pytest.raises(Refused, match=why):

@@ -101,7 +101,10 @@ def test_service_on_another_host_is_dialled_until_the_timeout(lab, monkeypatch):
 
 def test_socket_file_with_a_full_backlog_is_waited_for(node):
     path = str(node.folder / "service.sock")
-    with socket.socket(socket.AF_UNIX) as listener, running_exits(node, {"file": UnixAddress(path)}) as agent:
+    with (
+        socket.socket(socket.AF_UNIX) as listener,
+        running_exits(node, {"file": UnixAddress(path)}) as agent,
+    ):
         assert "no such file" in str(agent.dial("file"))
         listener.bind(path)
         listener.listen(0)
