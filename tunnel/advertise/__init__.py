@@ -1,0 +1,1 @@
+"""What to tell etcd and Kubernetes so that they use the tunnel."""

@@ -1,0 +1,73 @@
+"""`tunnel advertise`: print what to paste so that etcd or Kubernetes uses the tunnel."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from tunnel.admin.client import get_directory, get_status
+from tunnel.advertise import apiserver, etcd, k3s, kubeadm, kubelet
+from tunnel.advertise.recipe import Recipe
+from tunnel.cli.options import Parsed, json_option, state_option
+from tunnel.config.values import parse_name
+from tunnel.errors import UsageError
+
+KUBERNETES = {
+    "kubelet": kubelet.advise,
+    "apiserver": apiserver.advise,
+    "kubeadm": kubeadm.advise,
+    "k3s": k3s.advise,
+}
+
+
+def _parse_names(text: str) -> tuple[str, ...]:
+    return tuple(map(parse_name, text.split(",")))
+
+
+@click.command()
+@click.argument("node", type=Parsed(parse_name, "NODE"))
+@click.option(
+    "--for",
+    "program",
+    type=click.Choice(["etcd", *KUBERNETES], case_sensitive=False),
+    required=True,
+    help="The program to set up.",
+)
+@click.option(
+    "--via",
+    type=click.Choice(["relay", "mesh", "proxy"], case_sensitive=False),
+    help="The entrance that it will use.  [default for etcd: relay]",
+)
+@click.option(
+    "--members", type=Parsed(_parse_names, "A,B,C"), help="etcd: all members of the cluster."
+)
+@click.option("--existing", is_flag=True, help="etcd: join a running cluster, as a learner.")
+@click.option("--no-tls", is_flag=True, help="etcd: plain HTTP, which suits --via mesh.")
+@state_option
+@json_option
+def command(
+    node: str,
+    program: str,
+    via: str | None,
+    members: tuple[str, ...] | None,
+    existing: bool,
+    no_tls: bool,
+    state: Path | None,
+    as_json: bool,
+) -> None:
+    """Print the flags and commands for etcd or Kubernetes.
+
+    For etcd, --members founds a cluster, --existing joins one, and with neither a member that
+    already runs moves onto the tunnel.
+    """
+    if program != "etcd" and (members or existing or no_tls):
+        raise UsageError("--members, --existing and --no-tls go only with --for etcd")
+    status, directory = get_status(state), get_directory(state)
+    advice: etcd.Plan | Recipe
+    if program == "etcd":
+        advice = etcd.advise(
+            status, directory, node, via, members=members or (), existing=existing, tls=not no_tls
+        )
+    else:
+        advice = KUBERNETES[program](status, directory, node, via)
+    click.echo(msgspec.json.format(msgspec.json.encode(advice)) if as_json else advice.text())
