@@ -32,6 +32,12 @@ def loopback():
             yield host
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "installs: needs the package index, so it runs outside the lab"
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -13,11 +13,13 @@ import select
 import sys
 from heapq import heappop, heappush
 from itertools import count
-from time import monotonic
+from time import monotonic, sleep
 
 LARGEST_PACKET = 65536 + 64
 VIRTIO_HEADER = 10
-BATCH = 32  # packets read before those that are due get their turn
+BATCH = 128  # packets read before those that are due get their turn
+# Waking for each packet costs more than carrying it, so a crowded line works in ticks.
+CROWD, TICK_SECONDS = 100, 0.0004
 PR_SET_TIMERSLACK = 29
 
 
@@ -72,6 +74,9 @@ def main(one, other):
     while True:
         due = [each.in_flight[0][0] for each in directions.values() if each.in_flight]
         timeout = max(0.0, min(due) - monotonic()) if due else None
+        if sum(len(each.in_flight) for each in directions.values()) > CROWD:
+            sleep(TICK_SECONDS)
+            timeout = 0.0
         for ready in select.select(watched, [], [], timeout)[0]:
             if ready:
                 directions[ready].receive()

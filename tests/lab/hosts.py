@@ -157,7 +157,7 @@ class Router(Host):
 
     def start_translating(self):
         self._translate()
-        inward = "type nat hook prerouting priority dstnat; iifname \"wan*\""
+        inward = 'type nat hook prerouting priority dstnat; iifname "wan*"'
         if self.kind == "one-to-one":
             self.nft(f"table ip nat {{ chain in {{ {inward} dnat to {self.subnet}.10; }}; }}")
         elif self.kind == "full-cone":

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import socket
 from contextlib import ExitStack
 
 from tests.lab import hosts, programs
@@ -10,7 +9,7 @@ from tests.lab.hosts import Host, Router
 from tests.lab.lines import Fault, Line
 from tests.lab.packages import Unavailable
 from tunnel.demo import network
-from tunnel.demo.daemons import Relay
+from tunnel.demo.daemons import Relay, loopback_flags
 from tunnel.demo.host import NamespacesRefused
 from tunnel.demo.processes import ProcessGroup
 
@@ -122,8 +121,7 @@ class Lab:
         """Start a relay, by default on a new public host called `relay`."""
         host = host or self.host("relay")
         if not host.pid:
-            port = free_port()
-            flags = ("--listen", f"127.0.0.1:{port}", *flags)
+            flags = (*loopback_flags(), *flags)
         relay = Relay(host, "--public", public or host.public_address, *flags, **options)
         return relay.start(wait=wait)
 
@@ -132,8 +130,3 @@ class Lab:
         for process in self.group.processes:
             if lines := process.log().splitlines()[-LOG_LINES_SHOWN:]:
                 yield process.name, "\n".join(line[:400] for line in lines)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

@@ -23,6 +23,7 @@ ANY_VERSION = {
     "containerd": Apt("containerd"),
     "containerd-shim-runc-v2": Apt("containerd"),
     "ctr": Apt("containerd"),
+    "curl": Apt("curl"),
     "ip": Apt("iproute2"),
     "nft": Apt("nftables"),
     "openssl": Apt("openssl"),

@@ -1,6 +1,7 @@
 """Relays and agents started on a host with the commands that a user would type."""
 
 import json
+import random
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import psutil
 
 import tunnel
 from tunnel.address import Address, parse_address
@@ -23,6 +25,21 @@ _LAUNCH = (
     "runpy.run_module('tunnel', run_name='__main__')"
 )
 TUNNEL = (sys.executable, "-c", _LAUNCH)
+
+PORTS_PER_RELAY = 100
+
+
+def free_ports(count: int) -> range:
+    """Consecutive ports that nothing on this machine uses, below those given to clients."""
+    taken = {each.laddr.port for each in psutil.net_connections() if each.laddr}
+    blocks = (range(low, low + count) for low in range(10000, 32000 - count, count))
+    return random.choice([block for block in blocks if taken.isdisjoint(block)])
+
+
+def loopback_flags() -> list[str]:
+    """For a relay that shares this machine's own loopback with whatever else runs there."""
+    ports = free_ports(PORTS_PER_RELAY)
+    return ["--listen", f"127.0.0.1:{ports[0]}", "--ports", f"{ports[1]}-{ports[-1]}"]
 
 
 class Daemon:

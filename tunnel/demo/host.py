@@ -47,7 +47,7 @@ class Host:
     def command(self, *argv: object, memory: int | None = MEMORY_CAP) -> list[str]:
         """The command line that runs `argv` on this host."""
         enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts"]
-        move = [*enter, f"--wdns={self.folder}"] if self.pid else ["env", f"--chdir={self.folder}"]
+        move = [*(enter if self.pid else []), "env", f"--chdir={self.folder}"]
         cap = ["prlimit", f"--data={memory}"] if memory else []
         return [*move, *cap, *map(str, argv)]
 

@@ -1,4 +1,4 @@
-"""A certificate authority for tests."""
+"""A certificate authority for throwaway clusters. Its certificates last a day."""
 
 import datetime
 from pathlib import Path
@@ -14,16 +14,18 @@ from tunnel.address import as_ip
 class Authority:
     """Writes ca.crt and ca.key into `folder`, and NAME.crt and NAME.key for each one issued."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.certificate = folder / "ca.crt"
-        self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "lab authority")])
+        self._name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "throwaway authority")])
         self._key = ec.generate_private_key(ec.SECP256R1())
-        signs_certificates = x509.KeyUsage(*[False] * 5, True, True, False, False)
+        signs_certificates = x509.KeyUsage(
+            False, False, False, False, False, True, True, False, False
+        )
         self._write("ca", self._name, self._key, x509.BasicConstraints(True, 0), signs_certificates)
 
-    def issue(self, name, *hosts, organization=None) -> tuple[Path, Path]:
+    def issue(self, name: str, *hosts: str, organization: str | None = None) -> tuple[Path, Path]:
         """A certificate and key for server and client alike, valid for `hosts` and loopback."""
         subject = [x509.NameAttribute(NameOID.COMMON_NAME, name)]
         if organization:
@@ -41,7 +43,13 @@ class Authority:
             x509.ExtendedKeyUsage(usages),
         )
 
-    def _write(self, name, subject, key, *extensions):
+    def _write(
+        self,
+        name: str,
+        subject: x509.Name,
+        key: ec.EllipticCurvePrivateKey,
+        *extensions: x509.ExtensionType,
+    ) -> tuple[Path, Path]:
         now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
         builder = x509.CertificateBuilder(
             self._name, subject, key.public_key(), x509.random_serial_number(), now - day, now + day

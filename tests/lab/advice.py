@@ -1,0 +1,56 @@
+"""Sets etcd up as a user does: by pasting what `tunnel advertise` prints into a shell."""
+
+import json
+
+from tests.lab import programs
+from tests.lab.etcd import Member
+
+RETRYING_STEP_SECONDS = 120
+
+
+class Advice:
+    """What `tunnel advertise NODE --for etcd OPTIONS` says on an agent's host.
+
+    All hosts of a lab share one `pki` folder, which stands for copying the files about.
+    """
+
+    def __init__(self, agent, *options, version="3.5"):
+        self.host, self.name = agent.host, agent.status()["name"]
+        arguments = ("advertise", self.name, "--for", "etcd", *options, "--json")
+        self.plan = json.loads(agent.cli(*arguments).stdout)
+        self.steps = {step["name"]: step["shell"] for step in self.plan["steps"]}
+        folders = {str(programs.find(name, version).parent) for name in ("etcd", "etcdctl")}
+        self._env = {"PATH": ":".join([*folders, programs.path("openssl", "curl")])}
+        self.pki = self.host.lab.folder / "pki"
+        self.pki.mkdir(exist_ok=True)
+        if not (self.host.folder / "pki").exists():
+            (self.host.folder / "pki").symlink_to(self.pki)
+
+    def paste(self, step, check=True):
+        shell = ("sh", "-ec", self.steps[step])
+        return self.host.run(*shell, env=self._env, check=check, timeout=RETRYING_STEP_SECONDS)
+
+    def prepare(self):
+        """Paste the steps that come before etcd starts."""
+        for step in list(self.steps)[: list(self.steps).index("start")]:
+            self.paste(step)
+
+    def start(self, *more_flags) -> Member:
+        # bash replaces itself with a lone command, so signals reach etcd.
+        shell = ("bash", "-c", f'{self.steps["start"]} "$@"', "bash", *more_flags)
+        pki = self.pki if "certificate" in self.steps else None
+        return Member(self.host, self.name, *shell, pki=pki, env=self._env)
+
+
+def found_cluster(agents, *options, flags=(), version="3.5", wait=True) -> list[Member]:
+    """A new cluster with a member beside each agent. `options` go to `advertise`."""
+    names = [agent.status()["name"] for agent in agents]
+    advice = []
+    for agent, name in zip(agents, names, strict=True):
+        agent.wait_until_online(*set(names) - {name})
+        advice.append(Advice(agent, "--members", ",".join(names), *options, version=version))
+        advice[-1].prepare()
+    members = [each.start(*flags) for each in advice]
+    for member in members if wait else ():
+        member.wait_until_healthy()
+    return members
