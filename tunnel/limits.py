@@ -1,0 +1,53 @@
+"""The limits and timeouts of flows and links, each with its reason. Times are in seconds."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# Frames
+MAX_CHUNK = 256 * KIB  # larger reads fall out of the processor's cache and gain nothing
+MAX_PAYLOAD = MAX_CHUNK + 4 * KIB  # a chunk and an opening; also the longest offer
+MAX_RELAY_PAYLOAD = 8 * MIB  # a relay's directory, with every port in use
+MAX_HELLO = 768  # all that a stranger may send, once TLS is up
+MAX_CHALLENGE = 64 * KIB  # room for hundreds of key rotations
+
+# Flows
+FIRST_WINDOW = 64 * KIB  # both ends assume it, so a new flow sends without asking
+MAX_WINDOW = 16 * MIB  # fills 600 Mbit/s at 100 ms
+PEER_BUDGET = 128 * MIB  # what all of one node's windows may grow by
+PROCESS_BUDGET = 512 * MIB
+MAX_EARLY_FRAMES = 4096  # each costs memory beyond its bytes
+MAX_FLOWS = 16_384  # to and from one node; a large control plane holds a few thousand
+SWEEP = 0.1  # how long an ACK may wait for data to ride with
+FIRST_SYNC = 0.6  # a sweep and a long round trip; known losses do not wait for it
+LAST_SYNC = 8.0
+RESUME_WINDOW = 30.0  # outlasts a router's hiccup, yet etcd is not left hanging for long
+OFFLINE_AFTER = 2.0  # twice etcd's election timeout: waiting longer helps nobody
+
+# Liveness
+IN_USE_FOR = 5.0
+QUIET = 0.12  # just over etcd's heartbeat, which then makes probes needless
+KEEP_ALIVE = 10.0  # NATs forget idle UDP after 30 s
+MIN_PATIENCE = 0.1  # the least wait for an answer: a busy host pauses this long
+LEAVE_QUIC_AFTER = 1.0  # QUIC mends most faults by itself, so TLS takes over only then
+GIVE_UP_AFTER = 30.0  # on a connection that answers no probe
+
+# Links
+MAX_LANES = 8
+MAX_CONNECTIONS = 32  # of one link: its lanes, and dials that crossed
+LANE_IDLE = 30.0
+QUEUE_CAP = 32 * MIB  # two full windows; past it DATA is dropped, and sent again later
+MAX_STREAMS = 96  # aioquic lets a peer open 128
+PENALTY = 10.0  # how long a node that broke the protocol is kept out
+
+# Dialling
+HANDSHAKE_TIMEOUT = 5.0
+URGENT_PACE = 0.2  # between dials while flows wait to be resumed
+STEADY_PACE = 1.0  # between dials with nothing at stake
+SLOWEST_PACE = 15.0  # for a transport that is blocked while the other works
+HEAD_START = 0.2  # of QUIC over TLS, and of one address over the next
+
+# Strangers
+MAX_HANDSHAKES = 512  # at once; the oldest from the busiest source makes room
+RETRY_ABOVE = 64  # handshakes; then a QUIC dialler must first prove its address
+QUIC_HANDSHAKES_PER_SECOND = 120  # each takes some milliseconds from the open flows
+MAX_HANDSHAKE_BYTES = 64 * KIB  # on the wire, with retransmissions

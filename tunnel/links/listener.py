@@ -1,0 +1,43 @@
+"""A relay's one port for agents: QUIC on UDP, and TLS on TCP."""
+
+import socket
+from functools import lru_cache
+from typing import Protocol
+
+from tunnel.address import Address
+from tunnel.errors import TunnelError
+from tunnel.events import Events
+from tunnel.links.gate import Gate
+from tunnel.links.listening import Acceptor, bind_tcp, bind_udp
+from tunnel.links.loop import Loop
+from tunnel.links.quic_endpoint import QuicEndpoint
+from tunnel.links.tls import TlsConnection, server_context, tune
+
+
+class HasGate(Protocol):
+    gate: Gate
+
+
+class LinkListener:
+    def __init__(self, loop: Loop, events: Events, address: Address, hub: HasGate) -> None:
+        self._loop = loop
+        self._gate = hub.gate
+        self._context_of = lru_cache(maxsize=1)(server_context)
+        tcp = bind_tcp(address)
+        try:
+            udp = bind_udp(Address(address.host, tcp.getsockname()[1]))
+        except TunnelError:
+            tcp.close()
+            raise
+        tune(tcp)
+        self._acceptor = Acceptor(loop, events, tcp, self._accept)
+        self._endpoint = QuicEndpoint(loop, udp, self._gate)
+        self.port = self._endpoint.port
+
+    def close(self) -> None:
+        self._acceptor.close()
+        self._endpoint.close()
+
+    def _accept(self, sock: socket.socket, source: Address) -> None:
+        context = self._context_of(self._gate.identity)
+        self._gate.take(TlsConnection(self._loop, sock, source, context))

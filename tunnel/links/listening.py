@@ -1,0 +1,113 @@
+"""Listening sockets, and accepting from them through any shortage of descriptors."""
+
+import errno
+import socket
+from collections.abc import Callable
+
+from tunnel.address import Address, as_ip, of_socket
+from tunnel.errors import TunnelError
+from tunnel.events import Events
+from tunnel.links.loop import Loop
+from tunnel.links.timers import Timer
+
+EVERYWHERE = "::"
+_BACKLOG = 4096
+_ACCEPTS_PER_TURN = 32
+_PAUSE = 0.1  # when out of descriptors; the kernel's backlog holds the clients meanwhile
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+_ADVICE = {
+    errno.EADDRINUSE: "stop what holds the port, or choose another",
+    errno.EACCES: "choose a port above 1023",
+    errno.EADDRNOTAVAIL: "use an address of this host",
+}
+
+
+def bind(address: Address, kind: socket.SocketKind) -> socket.socket:
+    """A non-blocking socket on `address`; on `::`, for IPv4 as well. Raises OSError."""
+    host = address.host
+    ip = as_ip(host)
+    family = socket.AF_INET6 if ip and ip.version == 6 else socket.AF_INET
+    try:
+        sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
+    except OSError as error:
+        if host != EVERYWHERE or error.errno != errno.EAFNOSUPPORT:
+            raise
+        return bind(Address("0.0.0.0", address.port), kind)
+    try:
+        if family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        if kind == socket.SOCK_STREAM:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind((host, address.port))
+        if kind == socket.SOCK_STREAM:
+            sock.listen(_BACKLOG)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def bind_tcp(address: Address) -> socket.socket:
+    return _bind_or_explain(address, socket.SOCK_STREAM, "TCP")
+
+
+def bind_udp(address: Address) -> socket.socket:
+    return _bind_or_explain(address, socket.SOCK_DGRAM, "UDP")
+
+
+def _bind_or_explain(address: Address, kind: socket.SocketKind, protocol: str) -> socket.socket:
+    try:
+        return bind(address, kind)
+    except OSError as error:
+        where = f"port {address.port}" if address.host == EVERYWHERE else str(address)
+        advice = _ADVICE.get(error.errno or 0, "check the address and this process's limits")
+        raise TunnelError(
+            f"cannot listen on {protocol} {where} ({str(error.strerror).lower()}); {advice}"
+        ) from error
+
+
+class Acceptor:
+    """Owns `sock`. A client of a socket file has the source `Address("unix", 0)`."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        events: Events,
+        sock: socket.socket,
+        on_accept: Callable[[socket.socket, Address], None],
+    ) -> None:
+        self._loop = loop
+        self._events = events
+        self._sock = sock
+        self._on_accept = on_accept
+        self._pause = Timer(loop, self._resume)
+        sock.setblocking(False)
+        self._resume()
+
+    def close(self) -> None:
+        self._pause.cancel()
+        self._loop.watch(self._sock, None, None)
+        self._sock.close()
+
+    def _resume(self) -> None:
+        self._loop.watch(self._sock, self._accept, None)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                client, name = self._sock.accept()
+            except OSError as error:
+                if error.errno in _SHORTAGES:
+                    self._events.warn(
+                        "limit_reached",
+                        f"cannot accept connections ({error.strerror}); "
+                        "raise this process's limit on open files",
+                        reason="descriptors",
+                    )
+                    self._loop.watch(self._sock, None, None)
+                    self._pause.set(self._loop.now + _PAUSE)
+                return
+            client.setblocking(False)
+            self._on_accept(
+                client, of_socket(name) if isinstance(name, tuple) else Address("unix", 0)
+            )

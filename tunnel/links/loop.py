@@ -1,0 +1,103 @@
+"""The one epoll loop that moves bytes by callbacks, with trio as its guest in the same thread."""
+
+import os
+import random
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+
+from tunnel.links.timers import Callback, Scheduler
+
+Result = TypeVar("Result")
+
+_READ, _WRITE = select.EPOLLIN, select.EPOLLOUT
+_TROUBLE = select.EPOLLERR | select.EPOLLHUP
+_BATCH = 64  # sockets per turn, so that timers and sends are not kept waiting
+_LONGEST_WAIT = 3600.0
+
+
+class Loop(Scheduler):
+    def __init__(self) -> None:
+        super().__init__(time.monotonic(), random.SystemRandom())
+        self._epoll = select.epoll()
+        self._watched: dict[int, tuple[Callback | None, Callback | None, Callback | None]] = {}
+        self._dropped: set[int] = set()
+
+    def watch(
+        self,
+        sock: socket.socket,
+        on_readable: Callback | None,
+        on_writable: Callback | None,
+        on_hangup: Callback | None = None,
+    ) -> None:
+        """Replace the callbacks of `sock`. Pass none before closing it.
+
+        An error or a hang-up goes to the first callback that is given.
+        """
+        descriptor = sock.fileno()
+        known = descriptor in self._watched
+        if on_readable or on_writable or on_hangup:
+            mask = (_READ if on_readable else 0) | (_WRITE if on_writable else 0)
+            (self._epoll.modify if known else self._epoll.register)(descriptor, mask)
+            self._watched[descriptor] = (on_readable, on_writable, on_hangup)
+        elif known:
+            self._epoll.unregister(descriptor)
+            del self._watched[descriptor]
+            self._dropped.add(descriptor)
+
+    def run(self, main: Callable[[], Awaitable[Result]]) -> Result:
+        """Run `main` under trio, and the callbacks beside it, until it returns."""
+        bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        steps: deque[Callback] = deque()
+        outcomes: list[Any] = []
+
+        def schedule(step: Callback) -> None:
+            steps.append(step)
+            os.eventfd_write(bell, 1)
+
+        def step_trio() -> None:
+            os.eventfd_read(bell)
+            for _ in range(len(steps)):
+                steps.popleft()()
+
+        self._epoll.register(bell, _READ)
+        self._watched[bell] = (step_trio, None, None)
+        self.now = time.monotonic()
+        trio.lowlevel.start_guest_run(
+            main, run_sync_soon_threadsafe=schedule, done_callback=outcomes.append
+        )
+        due_at = self.now
+        while not outcomes:
+            due_at = self._turn(due_at)
+        os.close(bell)
+        self._epoll.close()
+        result: Result = outcomes[0].unwrap()
+        return result
+
+    def _turn(self, due_at: float) -> float:
+        wait = due_at - time.monotonic()
+        ready = self._epoll.poll(min(wait, _LONGEST_WAIT) if wait > 0 else 0, _BATCH)
+        self.now = time.monotonic()
+        watched, dropped = self._watched, self._dropped
+        dropped.clear()
+        for descriptor, mask in ready:
+            # An earlier callback may have closed it, and a new socket may have its number.
+            if descriptor in dropped:
+                continue
+            on_readable, on_writable, on_hangup = watched[descriptor]
+            if mask & _TROUBLE:
+                callback = on_readable or on_writable or on_hangup
+            elif mask & _WRITE and on_writable:
+                on_writable()
+                readable = mask & _READ and descriptor not in dropped
+                callback = watched[descriptor][0] if readable else None
+            else:
+                callback = on_readable if mask & _READ else None
+            if callback:
+                callback()
+        return self.run_due()

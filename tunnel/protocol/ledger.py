@@ -1,0 +1,63 @@
+"""The flow numbers between two processes: which are new, and what to say about closed ones."""
+
+from tunnel.limits import MAX_FLOWS
+from tunnel.protocol.frames import ACK, OPEN, REPORT, RESET, Frame
+from tunnel.protocol.reasons import ProtocolError, Reason
+
+
+def reset_frame(number: int, reason: Reason, detail: str = "") -> Frame:
+    return Frame(RESET, note=reason, flow=number, payload=detail.encode(errors="replace")[:1000])
+
+
+class Ledger:
+    """One process opens the odd numbers and the other the even ones, each counting up."""
+
+    def __init__(self, odd: bool) -> None:
+        self._parity = int(odd)
+        self._last = self._parity
+        # How each flow ended: the last offset to acknowledge, or why it was cut.
+        self._recent: dict[int, int | Reason] = {}
+        self._older: dict[int, int | Reason] = {}
+        self._forgotten = 0  # the peer's numbers up to here can no longer be opened
+
+    def __bool__(self) -> bool:
+        return bool(self._recent or self._older)
+
+    def next_number(self) -> int:
+        self._last += 2
+        return self._last
+
+    def is_new(self, frame: Frame) -> bool:
+        """Whether `frame`, which belongs to no open flow, starts one. True once per number."""
+        if not frame.flags & OPEN or frame.kind == RESET:
+            return False
+        if frame.flow % 2 == self._parity:
+            raise ProtocolError(f"an OPEN with the other end's flow number {frame.flow}")
+        return frame.flow > self._forgotten and self._ending(frame.flow) is None
+
+    def close(self, number: int, ending: int | Reason) -> None:
+        self._recent[number] = ending
+        if len(self._recent) >= MAX_FLOWS:
+            self.age()
+
+    def answer(self, frame: Frame) -> Frame | None:
+        """The reply to a frame that neither belongs to an open flow nor starts one."""
+        ending = self._ending(frame.flow)
+        if frame.kind == RESET:
+            if ending is None:  # it overtook its OPEN
+                self.close(frame.flow, Reason.RESET)
+            return None
+        if ending is None:
+            return reset_frame(frame.flow, Reason.UNKNOWN_FLOW)
+        if isinstance(ending, Reason):
+            return reset_frame(frame.flow, ending)
+        return None if frame.kind in (ACK, REPORT) else Frame(ACK, flow=frame.flow, ack=ending)
+
+    def age(self) -> None:
+        """Forget the flows that closed before the last call."""
+        theirs = (number for number in self._older if number % 2 != self._parity)
+        self._forgotten = max(self._forgotten, max(theirs, default=0))
+        self._older, self._recent = self._recent, {}
+
+    def _ending(self, number: int) -> int | Reason | None:
+        return self._recent.get(number, self._older.get(number))

@@ -1,0 +1,88 @@
+"""How much a heavy flow may have in flight: enough to fill its path, and no queue on it.
+
+TCP and QUIC would fill the bottleneck's queue, where heartbeats wait too, and neither sees the
+hop beyond a relay. So the flow times its own chunks from end to end. The quickest chunk of each
+round trip shows the queue that stands on the path, and the window is steered to keep it short.
+"""
+
+from collections import deque
+from math import inf
+
+from tunnel.limits import FIRST_WINDOW, KIB, MAX_CHUNK, MAX_WINDOW
+
+TIMED_EVERY = 4 * KIB  # smaller messages are not worth an ACK of their own
+MIN_WINDOW = 4 * TIMED_EVERY
+MIN_QUEUE = 0.002
+QUEUE_SHARE = 0.04  # of the round trip
+FIRST_GROWTH = 0.02
+FOREIGN_AFTER = 4  # rounds: a queue that outlasts our retreat is someone else's
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self.window = FIRST_WINDOW
+        self.chunk = MIN_WINDOW
+        self._timed: deque[tuple[int, float]] = deque()  # where a chunk ends, and when it left
+        self._base = inf  # the round trip with no queue
+        self._round_began = 0.0
+        self._round_acked = 0
+        self._round_quickest = inf
+        self._round_was_full = False
+        self._growth = 1.0
+        self._best_rate = 0.0
+        self._flat_rounds = 0
+        self._queued_rounds = 0
+
+    def sent(self, end: int, in_flight: int, now: float) -> None:
+        self._timed.append((end, now))
+        if in_flight >= self.window:
+            self._round_was_full = True
+
+    def acked(self, offset: int, now: float) -> None:
+        timed = self._timed
+        left_at = None
+        while timed and timed[0][0] <= offset:
+            left_at = timed.popleft()[1]
+        if left_at is None:
+            return
+        self._round_quickest = min(self._round_quickest, now - left_at)
+        if left_at >= self._round_began:
+            self._end_round(offset, now)
+
+    def forget(self) -> None:
+        """Chunks that are sent again say nothing about the path."""
+        self._timed.clear()
+
+    def _end_round(self, offset: int, now: float) -> None:
+        trip = self._round_quickest
+        self._base = min(self._base, trip)
+        if self._round_was_full:
+            rate = (offset - self._round_acked) / max(now - self._round_began, 1e-6)
+            window = self.window * self._steer(trip, rate)
+            self.window = int(min(max(window, MIN_WINDOW), MAX_WINDOW))
+            # A chunk is a burst, so it should pass the bottleneck within the queue we allow.
+            per_queue = self.window * MIN_QUEUE / max(trip, 2 * MIN_QUEUE)
+            self.chunk = int(min(max(per_queue, 2 * TIMED_EVERY), MAX_CHUNK))
+        self._round_began = now
+        self._round_acked = offset
+        self._round_quickest = inf
+        self._round_was_full = False
+
+    def _steer(self, trip: float, rate: float) -> float:
+        allowed = max(MIN_QUEUE, QUEUE_SHARE * self._base)
+        queue = trip - self._base
+        if self._flat_rounds < 2:
+            # At first the wait is mostly the pipe's own slow start, so only the rate counts.
+            self._flat_rounds = 0 if rate > 1.25 * self._best_rate else self._flat_rounds + 1
+            self._best_rate = max(self._best_rate, rate)
+            if self._flat_rounds < 2:
+                return 2.0 if queue < self._base / 2 + allowed else 1.0
+        self._queued_rounds = self._queued_rounds + 1 if queue > 2 * allowed else 0
+        if self._queued_rounds > FOREIGN_AFTER:
+            self._base = trip
+            return 1.0
+        if queue < allowed / 2:
+            self._growth = min(2 * self._growth, 1.0)
+            return 1 + self._growth
+        self._growth = FIRST_GROWTH / 2
+        return max((self._base + allowed) / trip, 0.5)

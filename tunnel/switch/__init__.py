@@ -1,0 +1,1 @@
+"""Flows to sockets, flows to links, and a relay's forwarding between links."""

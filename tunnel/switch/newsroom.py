@@ -1,0 +1,89 @@
+"""Tells a relay's agents who is in the directory and who is online, at a bounded cost."""
+
+from collections.abc import Mapping
+
+from tunnel.links.timers import Timer
+from tunnel.protocol.directory import Directory, Node, Role
+from tunnel.protocol.messages import Presence, Sighting, to_frame
+from tunnel.switch.linked_node import LinkedNode
+from tunnel.switch.switch import Switch
+
+_REST_PER_MESSAGE = 0.001  # so that a thousand agents coming back cannot take all the time
+_LONGEST_REST = 1.0
+
+
+def is_other_rtt(old: float, new: float) -> bool:
+    """Whether a round trip has changed enough to matter for the choice of a path."""
+    return abs(new - old) > max(0.0005, old / 10)
+
+
+class Newsroom:
+    def __init__(self, switch: Switch, linked: Mapping[str, LinkedNode]) -> None:
+        self._switch = switch
+        self._linked = linked
+        self._directory = Directory()  # as last published
+        self._sightings: dict[str, Sighting] = {}
+        self._news: dict[str, Sighting] = {}
+        self._rest_until = 0.0
+        self._timer = Timer(switch.loop, self._publish)
+
+    def directory_changed(self) -> None:
+        self._timer.set(self._rest_until)
+
+    def sighted(self, new: Sighting) -> None:
+        old = self._sightings.get(new.name, Sighting(new.name))
+        same = Sighting(old.name, old.incarnation, old.reachable, old.transport, old.lanes, new.rtt)
+        if new == same and not is_other_rtt(old.rtt, new.rtt):
+            return
+        self._sightings[new.name] = self._news[new.name] = new
+        if not new.incarnation:
+            del self._sightings[new.name]
+        self._timer.set(self._rest_until)
+
+    def brief(self, linked: LinkedNode) -> None:
+        """Tell one agent all that it may know."""
+        directory = self._switch.directory.seen_by(linked.node)
+        linked.link.tell(directory)
+        seen = (self._sightings.get(name) for name in directory.nodes)
+        linked.link.tell(Presence(tuple(filter(None, seen)), complete=True))
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _publish(self) -> None:
+        old, new = self._directory, self._switch.directory
+        news, self._news, self._directory = self._news, {}, new
+        # What members are told, and what workers are, is worked out once for all of them.
+        members_changed = old is not new and (
+            old.relays != new.relays or _members(old) != _members(new)
+        )
+        directory = to_frame(new) if old != new else None
+        all_news = to_frame(Presence(tuple(news.values()))) if news else None
+        member_news = [each for each in news.values() if _is_member(new.nodes.get(each.name))]
+        told = 0
+        for name, linked in self._linked.items():
+            is_member = linked.node.role is Role.MEMBER
+            before = old.nodes.get(name)
+            if (before and before.role != linked.node.role) or (
+                not is_member and (members_changed or before != linked.node)
+            ):
+                self.brief(linked)
+            elif is_member and (directory or all_news):
+                for frame in filter(None, (directory, all_news)):
+                    linked.link.tell(frame)
+            elif not is_member and (member_news or name in news):
+                own = [news[name]] if name in news else []
+                linked.link.tell(Presence((*member_news, *own)))
+            else:
+                continue
+            told += 1
+        rest = _REST_PER_MESSAGE * (told + len(self._linked) / 20)
+        self._rest_until = self._switch.loop.now + min(rest, _LONGEST_REST)
+
+
+def _is_member(node: Node | None) -> bool:
+    return node is not None and node.role is Role.MEMBER
+
+
+def _members(directory: Directory) -> list[Node]:
+    return [node for node in directory.nodes.values() if _is_member(node)]
