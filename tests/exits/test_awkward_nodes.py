@@ -59,7 +59,7 @@ def test_no_capabilities_and_a_read_only_root_are_enough(lab):
     relay, node = lab.relay(), lab.hidden_host("node")
     folder = shlex.quote(str(node.folder))
     node.run("sh", "-ec", f"mount --bind {folder} {folder}; mount -o remount,bind,ro /")
-    assert node.run("touch", "/etc/written-by-a-test", check=False).returncode
+    assert node.run("test", "-w", "/etc", check=False).returncode
     greet_on(node, 30080, "node port")
     powerless = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs")
     agent = relay.join(node, "--expose=np=127.0.0.1:30000-30099", "--mesh", under=powerless)
