@@ -25,7 +25,7 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
         )
     where = "the relay" if on_relay else host
     if way == "relay":
-        return _through_the_relay(status, directory, where)
+        return _through_the_relay(status, directory, where, on_relay)
     socket = proxies_of(status, host).socket
     all_have_ips = all(node.node_ips for node in nodes_with(directory, "kubelet"))
     return Recipe(
@@ -54,7 +54,7 @@ def egress_selector(socket: str) -> str:
     )
 
 
-def _through_the_relay(status: Status, directory: Directory, where: str) -> Recipe:
+def _through_the_relay(status: Status, directory: Directory, where: str, on_relay: bool) -> Recipe:
     """Each node's name resolves to its own IP on the relay, or else to the shared SNI port."""
     nodes = nodes_with(directory, "kubelet")
     hosts = [f"{node.address} {node.name}" for node in nodes if node.address]
@@ -67,7 +67,8 @@ def _through_the_relay(status: Status, directory: Directory, where: str) -> Reci
         listener = _sni_listener(status)
         flags["tunnel relay"] = (f"--sni={listener}=kubelet",)
         ip = as_ip(listener.host)
-        relay = listener.host if ip and ip.is_global else directory.relays[0].host
+        at_hand = on_relay and ip and not ip.is_unspecified
+        relay = listener.host if at_hand else directory.relays[0].host
         if as_ip(relay):
             hosts += [f"{relay} {name}" for name in sharing]
         else:

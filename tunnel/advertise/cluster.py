@@ -11,14 +11,13 @@ from tunnel.protocol.directory import BUILT_IN_PORTS, Directory, Node, Target
 
 LOCAL_APISERVER = Address("127.0.0.1", BUILT_IN_PORTS["apiserver"])
 DEFAULT_PROXY = "127.0.0.1:3128"
-DEFAULT_SOCKET = "/run/tunnel/egress.sock"
 
 
 class Proxies(Struct, frozen=True):
     """The CONNECT entrances of one process: one for HTTPS_PROXY, one for the egress selector."""
 
-    address: str = DEFAULT_PROXY
-    socket: str = DEFAULT_SOCKET
+    address: str
+    socket: str
 
     def environment(self, own_ips: Iterable[str]) -> dict[str, str]:
         # Go never sends loopback to a proxy. etcd's gateway dials the listen address itself.
@@ -55,7 +54,9 @@ def proxies_of(status: Status, name: str) -> Proxies:
     running = details.proxy if details and status.name == name else ()
     addresses = (proxy for proxy in running if not proxy.startswith("unix:"))
     sockets = (proxy.removeprefix("unix:") for proxy in running if proxy.startswith("unix:"))
-    return Proxies(next(addresses, DEFAULT_PROXY), next(sockets, DEFAULT_SOCKET))
+    role = status.role if status.name == name else "agent"
+    in_runtime_folder = f"/run/tunnel-{role}/proxy.sock"  # which the systemd units make
+    return Proxies(next(addresses, DEFAULT_PROXY), next(sockets, in_runtime_folder))
 
 
 def forward_flag(address: Address, servers: Iterable[Node]) -> str:

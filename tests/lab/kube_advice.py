@@ -1,0 +1,48 @@
+"""Following `tunnel advertise` as a user would."""
+
+import json
+
+from tests.lab import programs
+from tests.lab.etcd import Member
+from tests.lab.pki import Authority
+from tunnel.demo.daemons import Agent, Daemon, Relay
+
+
+def advice(daemon: Daemon, node, program, *options) -> dict:
+    return json.loads(daemon.cli("advertise", node, "--for", program, *options, "--json").stdout)
+
+
+def paste_files(machine, daemon: Daemon, node, program, *options):
+    """Give a shell on `machine` each printed block that is meant to be run."""
+    text = daemon.cli("advertise", node, "--for", program, *options).stdout
+    blocks = [block for block in text.split("\n\n") if block.startswith("# Run as root")]
+    machine.run("sh", "-e", input="\n".join(blocks) + "\n")
+
+
+def add_hosts(host, recipe):
+    for line in recipe["hosts"]:
+        address, name = line.split()
+        host.resolve(name, address)
+
+
+def restart_with(daemon: Daemon, *flags):
+    daemon.kill()
+    daemon.flags += flags
+    daemon.start()
+
+
+def start_agent(relay: Relay, host, token, *flags) -> Agent:
+    """For a node that was invited earlier, so that its recipe could be asked for."""
+    agent = Agent(host, "--join", token, *flags).start()
+    relay.wait_until_online(host.name)
+    return agent
+
+
+def start_advised_etcd(host, plan, authority: Authority | None = None) -> Member:
+    """The plan's paths are relative, so the authority's folder is linked in as pki/."""
+    if authority:
+        authority.issue(host.name, *plan["certificate_hosts"])
+        (host.folder / "pki").symlink_to(authority.folder)
+    etcd = (programs.find("etcd"), *plan["flags"])
+    pki = authority and authority.folder
+    return Member(host, host.name, *etcd, pki=pki, env=plan["environment"])
