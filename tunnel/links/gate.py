@@ -44,7 +44,8 @@ class Gate:
     def take(self, connection: Connection) -> None:
         if len(self._waiting) >= MAX_HANDSHAKES:
             self._limit("handshakes", f"over {MAX_HANDSHAKES} handshakes at once; dropping some")
-            self._dismiss(next(iter(max(self._by_source.values(), key=len))))
+            busiest = max(self._by_source.values(), key=len)
+            self._dismiss(next(iter(busiest)))
         deadline = self._loop.call_later(HANDSHAKE_TIMEOUT, lambda: self._dismiss(connection))
         source = connection.remote.host
         self._waiting[connection] = (source, deadline)

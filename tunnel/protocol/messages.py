@@ -110,7 +110,7 @@ Message = (
     | Candidates
 )
 # A message's place here is its number on the wire, so new ones go at the end.
-_TYPES: tuple[type[Message], ...] = Message.__args__  # type: ignore[attr-defined]
+_TYPES: tuple[type[Message], ...] = Message.__args__
 
 
 def to_frame(message: Message) -> Frame:

@@ -7,6 +7,7 @@ import msgspec
 from tunnel.protocol.reasons import ProtocolError
 
 Text = Annotated[str, msgspec.Meta(max_length=300)]
+HEALTH_CHECK = "health check"  # the source of flows that come every second, and are not logged
 
 
 class Opening(msgspec.Struct, frozen=True, array_like=True):

@@ -12,7 +12,7 @@ from tunnel.protocol.budget import Budget
 from tunnel.protocol.flow import Flow
 from tunnel.protocol.frames import DATA, LOST, OPEN, RESET, Frame
 from tunnel.protocol.ledger import Ledger, reset_frame
-from tunnel.protocol.opening import Opening, split_opening
+from tunnel.protocol.opening import HEALTH_CHECK, Opening, split_opening
 from tunnel.protocol.reasons import ProtocolError, Reason, Refused
 from tunnel.switch.bridge import Bridge
 
@@ -158,7 +158,8 @@ class Peer:
         if refusal:
             if tell:
                 self.send(reset_frame(flow.number, refusal.reason, str(refusal)))
-            self._report(bridge, refusal)
+            if bridge.opening.source != HEALTH_CHECK:
+                self._report(bridge, refusal)
 
     def _add(self, number: int, opening: Opening, encoded: bytes) -> Bridge:
         flow = Flow(number, encoded, self._budget, self.send, self._loop.now)

@@ -13,7 +13,7 @@ from tunnel.links.loop import Loop
 from tunnel.protocol.budget import Budget
 from tunnel.protocol.directory import Directory, Node, Target
 from tunnel.protocol.frames import Frame
-from tunnel.protocol.opening import Opening
+from tunnel.protocol.opening import HEALTH_CHECK, Opening
 from tunnel.protocol.reasons import Reason, Refused
 from tunnel.switch.bridge import Bridge, reset
 from tunnel.switch.peer import Peer
@@ -30,7 +30,9 @@ def forbidden(opener: Node | None, service: str) -> Refused | None:
     """Why `opener` may not reach `service`. A relay, which is no node, may reach all."""
     if opener is None or opener.role.may_reach(service):
         return None
-    return Refused(Reason.FORBIDDEN, f"{opener.name} is a {opener.role}: it may not reach {service}")
+    return Refused(
+        Reason.FORBIDDEN, f"{opener.name} is a {opener.role}: it may not reach {service}"
+    )
 
 
 class Switch:
@@ -82,8 +84,15 @@ class Switch:
         """Take over `sock`, and send its first bytes with the OPEN. A refusal resets it."""
         try:
             bridge = self._open(target, source, guarded)
-        except Refused:
+        except Refused as refusal:
             reset(sock)
+            self.events.warn(
+                "flow_refused",
+                f"refused a flow to {target}: {refusal}",
+                reason=refusal.reason.label,
+                source=source,
+                **({"node": target.node} if target.node in self.directory.nodes else {}),
+            )
             return
         bridge.attach(sock, head)
 
@@ -174,35 +183,26 @@ class Switch:
                 bridge.abort(result)
                 return
             bridge.accept(result)
-            self.events.info(
-                "flow_accepted",
-                f"flow from {peer} to {opening.service}",
-                service=opening.service,
-                source=opening.source,
-            )
+            if opening.source != HEALTH_CHECK:
+                self.events.info(
+                    "flow_accepted",
+                    f"flow from {peer} to {opening.service}",
+                    service=opening.service,
+                    source=opening.source,
+                )
 
         self._exit.dial(opening.service, opening.guarded, done)
 
     def _open(self, target: Target, source: str, guarded: bool) -> Bridge:
-        try:
-            peer = self._peer_to_open(target)
-        except Refused as refusal:
-            known = {"node": target.node} if target.node in self.directory.nodes else {}
-            self.events.warn(
-                "flow_refused",
-                f"refused a flow to {target}: {refusal}",
-                reason=refusal.reason.label,
+        peer = self._peer_to_open(target)
+        if source != HEALTH_CHECK:
+            self.events.info(
+                "flow_opened",
+                f"flow to {target}",
+                node=target.node,
+                service=target.service,
                 source=source,
-                **known,
             )
-            raise
-        self.events.info(
-            "flow_opened",
-            f"flow to {target}",
-            node=target.node,
-            service=target.service,
-            source=source,
-        )
         return peer.open(Opening(target.service[:300], source[:300], guarded))
 
     def _peer_to_open(self, target: Target) -> Peer:
