@@ -11,7 +11,7 @@ from tunnel.admin.status import Status
 from tunnel.config.agent import AgentSettings
 from tunnel.daemon.enrolment import EnrolmentFile
 from tunnel.daemon.process import Runtime
-from tunnel.daemon.report import Reporter, agent_details, relay_status
+from tunnel.daemon.report import Reporter, agent_details, own_state, relay_status
 from tunnel.entrances.agent import AgentEntrances
 from tunnel.errors import TunnelError
 from tunnel.exits.exits import Exits
@@ -100,7 +100,7 @@ class Agent:
             key=self._identity.fingerprint,
             ready=ready,
             relays=[relay_status(relay) for relay in relays],
-            states=self._spoke.states(),
+            states=self._spoke.states() | {self._name: own_state(relays)},
             host=directory.relays[0].host if directory.relays else "",
         )
 

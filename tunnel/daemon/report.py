@@ -81,14 +81,14 @@ class Reporter:
         return structs.replace(
             status,
             online=state.online,
-            transport=state.transport or None,
-            path=state.path or None,
-            rtt_ms=_rounded(state.rtt_ms),
+            transport=state.transport,
+            path=state.path if state.online else None,
+            rtt_ms=state.rtt_ms,
             flows=state.flows,
             bytes_sent=state.bytes_sent,
             bytes_received=state.bytes_received,
             lanes=state.lanes,
-            source=str(state.source) if state.source else None,
+            source=state.source,
         )
 
 
@@ -96,10 +96,10 @@ def relay_status(state: RelayState) -> RelayStatus:
     return RelayStatus(
         str(state.address),
         state.online,
-        state.transport or None,
-        _rounded(state.rtt_ms),
+        state.transport,
+        state.rtt_ms,
         state.lanes,
-        state.error or None,
+        state.error,
     )
 
 
@@ -130,5 +130,7 @@ def agent_details(
     )
 
 
-def _rounded(milliseconds: float | None) -> float | None:
-    return None if milliseconds is None else round(milliseconds, 3)
+def own_state(relays: Sequence[RelayState]) -> NodeState:
+    """An agent's own node, as the others see it: online while it has a link to a relay."""
+    linked = next((relay for relay in relays if relay.online), None)
+    return NodeState(online=True, transport=linked.transport) if linked else NodeState()
