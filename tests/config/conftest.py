@@ -10,7 +10,7 @@ from tunnel.errors import UsageError
 def load(tmp_path):
     def load(kind, content="", environment=None, **flags):
         path = tmp_path / "c.yaml"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        path.write_bytes((content or "{}").encode() if isinstance(content, str) else content)
         return load_settings(kind, path, environment or {}, flags)
 
     return load

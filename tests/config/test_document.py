@@ -51,6 +51,7 @@ def test_an_alias_repeats_a_value(load):
         ("mesh:", "c.yaml:1: mesh: has no value"),
         ("state: ~", "c.yaml:1: state: has no value"),
         ("state: null", "c.yaml:1: state: has no value"),
+        ("\n", "c.yaml: the file is empty"),
         ("- mesh", "c.yaml:1: expected `key: value`"),
         ("mesh: on\ntransport:tls\nstate: s", "c.yaml:2: not valid YAML"),
         ("mesh: on\n---\nmesh: off", "c.yaml:2: not valid YAML"),
@@ -71,7 +72,11 @@ def test_a_near_miss_is_suggested_inside_a_node(refusal):
 
 @pytest.mark.parametrize(
     ("file", "advice"),
-    [("metrics: [::1]:9100", "in quotes"), ("expose:\n\tkubelet: h:1", "not tabs")],
+    [
+        ("metrics: [::1]:9100", "in quotes"),
+        ("expose:\n\tkubelet: h:1", "not tabs"),
+        ("```yaml\n", "fence"),
+    ],
 )
 def test_a_common_syntax_error_names_its_fix(refusal, file, advice):
     assert advice in refusal(AgentSettings, file)

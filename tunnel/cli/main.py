@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from tunnel import __version__
+from tunnel.config.values import near_miss, without_tokens
 from tunnel.errors import TunnelError
 
 COMMANDS = (
@@ -35,8 +36,6 @@ class LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        from tunnel.config.values import near_miss
-
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
             guess = near_miss(args[0].lower(), COMMANDS)
             ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {guess}?" if guess else ""))
@@ -98,7 +97,7 @@ def _report(error: BaseException) -> int | None:
 
 
 def _say(message: str, status: int) -> int:
-    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in without_tokens(message))
     click.echo(f"tunnel: {line}", err=True)
     return status
 

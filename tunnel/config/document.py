@@ -14,7 +14,10 @@ _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 def read_document(path: Path) -> yaml.Node | None:
     """The file's one document, or None if it holds only comments."""
-    text = _read_text(path)
+    text = _read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    if not text.strip():
+        # Most likely a write that failed or has not finished. On a reload it would undo everything.
+        raise UsageError(f"{path}: the file is empty; for the defaults, put a comment in it")
     try:
         _check_events(path, text)
         root: yaml.Node | None = yaml.compose(text, _Loader)
@@ -86,6 +89,8 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> UsageEr
     line = "".join(text.splitlines()[number : number + 1])
     if "\t" in line:
         advice = "indent with spaces, not tabs"
+    elif line.startswith("```"):
+        advice = "remove the Markdown fence"
     elif "]:" in line:
         advice = 'put an IPv6 address in quotes, as in "[::1]:4433"'
     else:

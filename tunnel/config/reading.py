@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from tunnel.address import UnixAddress
 from tunnel.config.definition import Definition
 from tunnel.config.endpoints import check_socket_path
-from tunnel.config.values import PathText
+from tunnel.config.values import PathText, without_tokens
 from tunnel.errors import UsageError
 
 
@@ -30,7 +30,7 @@ def blamed_on(origin: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
+        raise UsageError(without_tokens(f"{origin}: {error}")) from None
 
 
 def read_setting(

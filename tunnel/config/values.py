@@ -28,6 +28,11 @@ class PathText(str):
     """A path, in a setting that may also hold other text."""
 
 
+def without_tokens(message: str) -> str:
+    """A message quotes a wrong value, which may be a join token given in the wrong place."""
+    return re.sub(r"(?i)tunnel[0-9][a-z0-9]{20,}", "<token>", message)
+
+
 def near_miss(word: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
 
