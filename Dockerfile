@@ -16,7 +16,7 @@ RUN python3 -m venv --without-pip /opt/tunnel \
 FROM ${BASE}
 COPY --from=build /opt/tunnel /opt/tunnel
 # A new named volume takes this owner and mode.
-RUN install -d -m 700 -o 65532 -g 65532 /var/lib/tunnel
+RUN mkdir -p /var/lib/tunnel && chmod 700 /var/lib/tunnel && chown 65532:65532 /var/lib/tunnel
 ENV PATH=/opt/tunnel/bin:$PATH TUNNEL_STATE=/var/lib/tunnel
 USER 65532:65532
 VOLUME /var/lib/tunnel

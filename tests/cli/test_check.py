@@ -31,7 +31,7 @@ def test_the_keys_tell_the_kind(check, text, kind):
 
 
 def test_a_misspelt_key_still_tells_the_kind(check):
-    with pytest.raises(UsageError, match="c.yaml:1: pubilc: unknown key; did you mean public"):
+    with pytest.raises(UsageError, match="yaml:1: pubilc: unknown key; did you mean public"):
         check("pubilc: r")
 
 

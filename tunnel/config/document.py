@@ -10,6 +10,7 @@ from tunnel.errors import UsageError
 
 # libyaml, where PyYAML was built with it, is ten times as fast.
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_HARMLESS_TAGS = (None, "!", *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "bool")))
 
 
 def read_document(path: Path) -> yaml.Node | None:
@@ -58,7 +59,7 @@ def _check_events(path: Path, text: str) -> None:
     anchored: dict[str | None, tuple[int, int]] = {}  # the values and characters of each anchor
     opened: list[tuple[str | None, int, int]] = []
     for event in yaml.parse(text, _Loader):
-        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+        if getattr(event, "tag", None) not in _HARMLESS_TAGS:
             raise UsageError(f"{place(path, event)}: YAML tags (!...) are not read; remove it")
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values, characters))

@@ -1,0 +1,95 @@
+"""The Dockerfile, built and run with buildah on a host that has no network."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.configs.base_image import lay_out_base, locked_wheels
+from tests.lab import programs
+from tests.lab.lab import Lab
+
+pytestmark = pytest.mark.lab
+
+BUILD_SECONDS = 240
+USER = 65532
+
+
+class Buildah:
+    """Its storage and its mounts belong to one lab host, and vanish with it."""
+
+    def __init__(self, host):
+        self.host = host
+        storage = ["--root", host.folder / "storage", "--runroot", host.folder / "run"]
+        self.command = [programs.find("buildah"), *storage, "--storage-driver", "vfs"]
+        self.policy = host.folder / "policy.json"
+        self.policy.write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
+        # It runs itself again with an empty environment, so LD_LIBRARY_PATH is not enough.
+        if libraries := list(programs.CACHE.glob("apt-buildah/**/lib/*-linux-gnu")):
+            host.run("/sbin/ldconfig", "-X", "-C", host.folder / "ld.so.cache", *libraries)
+            host.run("mount", "--bind", "ld.so.cache", "/etc/ld.so.cache")
+
+    def __call__(self, verb, *arguments):
+        policy = ["--signature-policy", self.policy] * (verb in ("from", "commit", "build"))
+        argv = [*self.command, verb, *policy, *arguments]
+        return self.host.run(*argv, timeout=BUILD_SECONDS).stdout.strip()
+
+    def in_container(self, state, *argv):
+        """The command line that runs `argv` with the host's folder `state` as its volume."""
+        folder = self.host.folder / state
+        folder.mkdir(mode=0o700, exist_ok=True)
+        os.chown(folder, USER, USER)
+        options = ["--isolation=chroot", "--cap-drop=all", f"--volume={folder}:/var/lib/tunnel"]
+        return [*self.command, "run", *options, "container", "--", *argv]
+
+    def run(self, state, *argv, check=True):
+        return self.host.run(*self.in_container(state, *argv), check=check)
+
+
+@pytest.fixture(scope="module")
+def buildah():
+    with Lab() as lab:
+        buildah = Buildah(lab.unplugged_host("builder"))
+        base = buildah("from", "scratch")
+        lay_out_base(Path(buildah("mount", base)))
+        buildah("config", "--env=PATH=/bin", base)
+        buildah("config", "--env=PIP_NO_INDEX=1", "--env=PIP_FIND_LINKS=/index", base)
+        buildah("commit", "--rm", base, "localhost/base")
+        buildah(
+            *("build", "--isolation=chroot", "--pull-never", "--build-arg=BASE=localhost/base"),
+            *(f"--volume={locked_wheels()}:/index:ro", "--tag=localhost/tunnel", Path.cwd()),
+        )
+        buildah("from", "--pull-never", "--name=container", "localhost/tunnel")
+        buildah.root = Path(buildah("mount", "container"))
+        buildah.run("first", "true")  # makes the mount points, which a read-only root cannot
+        buildah.host.run("mount", "--bind", "-o", "ro", buildah.root, buildah.root)
+        yield buildah
+
+
+def test_the_image_carries_a_flow_as_an_ordinary_user_on_a_read_only_root(buildah):
+    """One test, because a build is slow and tests are spread over processes."""
+    host = buildah.host
+    config = json.loads(buildah("inspect", "--type=image", "localhost/tunnel"))["OCIv1"]["config"]
+    assert config["Entrypoint"] == ["tunnel"]
+    assert buildah.run("relay", "id", "-u").stdout.strip() == str(USER)
+    assert "Read-only" in buildah.run("relay", "touch", "/tmp/x", check=False).stderr
+    installed = {each.name for each in buildah.root.glob("opt/tunnel/lib/*/site-packages/*")}
+    assert {"tunnel", "aioquic"} <= installed
+    assert not installed & {"pytest", "mypy", "hatchling", "pip", "matplotlib"}
+
+    relay = host.start(*buildah.in_container("relay", "tunnel", "relay", "--public=127.0.0.1"))
+    relay.wait_for((host.folder / "relay/admin.sock").exists, "the admin socket")
+    token = buildah.run("relay", "tunnel", "invite", "a", "--role=worker").stdout.strip()
+    service = host.listen(10250, "127.0.0.1")
+    agent = host.start(*buildah.in_container("agent", "tunnel", "agent", f"--join={token}"))
+
+    def online_node():
+        [node] = json.loads(buildah.run("relay", "tunnel", "status", "--json").stdout)["nodes"]
+        return node["online"] and node
+
+    address = agent.wait_for(online_node, "the agent's link")["services"]["kubelet"]["address"]
+    host.connect(("127.0.0.1", int(address.rpartition(":")[2]))).sendall(b"hello")
+    with service.accept()[0] as accepted:
+        accepted.settimeout(service.gettimeout())
+        assert accepted.recv(5) == b"hello"
