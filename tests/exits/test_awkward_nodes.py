@@ -2,9 +2,9 @@
 
 import shlex
 import sys
-from pathlib import Path
 
 from tests.entrances.clients import greet_on, greeting
+from tests.lab.users import WITHOUT_CAPABILITIES, as_ordinary_user, has_no_capabilities
 from tunnel.demo.processes import wait_for
 
 PORT = 23792  # other tests' hosts are searched too, and none of them uses it
@@ -16,18 +16,6 @@ while True:
     with listener.accept()[0] as client:
         client.sendall(sys.argv[1].encode() + b"\\n")
 """
-
-
-def has_no_capabilities(process):
-    return "CapEff:\t0000000000000000" in Path(f"/proc/{process.pid}/status").read_text()
-
-
-def as_ordinary_user(host):
-    """A command prefix. The user lives in a user namespace, so it can read this checkout."""
-    user = ("unshare", "--map-user=1000", "--map-group=1000")
-    session = host.start(*user, "sh", "-c", "echo ready; exec sleep infinity", name="user")
-    session.wait_for_log("ready")
-    return ("nsenter", f"--target={session.pid}", "--user", "--preserve-credentials")
 
 
 def start_rootless_service(host, user, name):
@@ -61,8 +49,9 @@ def test_no_capabilities_and_a_read_only_root_are_enough(lab):
     node.run("sh", "-ec", f"mount --bind {folder} {folder}; mount -o remount,bind,ro /")
     assert node.run("test", "-w", "/etc", check=False).returncode
     greet_on(node, 30080, "node port")
-    powerless = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs")
-    agent = relay.join(node, "--expose=np=127.0.0.1:30000-30099", "--mesh", under=powerless)
+    agent = relay.join(
+        node, "--expose=np=127.0.0.1:30000-30099", "--mesh", under=WITHOUT_CAPABILITIES
+    )
     address = agent.address_of("node", "np-30080")
 
     assert has_no_capabilities(agent.process)

@@ -1,10 +1,7 @@
-"""Following `tunnel advertise` as a user would."""
+"""Following the Kubernetes recipes of `tunnel advertise` as a user would."""
 
 import json
 
-from tests.lab import programs
-from tests.lab.etcd import Member
-from tests.lab.pki import Authority
 from tunnel.demo.daemons import Agent, Daemon, Relay
 
 
@@ -36,13 +33,3 @@ def start_agent(relay: Relay, host, token, *flags) -> Agent:
     agent = Agent(host, "--join", token, *flags).start()
     relay.wait_until_online(host.name)
     return agent
-
-
-def start_advised_etcd(host, plan, authority: Authority | None = None) -> Member:
-    """The plan's paths are relative, so the authority's folder is linked in as pki/."""
-    if authority:
-        authority.issue(host.name, *plan["certificate_hosts"])
-        (host.folder / "pki").symlink_to(authority.folder)
-    etcd = (programs.find("etcd"), *plan["flags"])
-    pki = authority and authority.folder
-    return Member(host, host.name, *etcd, pki=pki, env=plan["environment"])
