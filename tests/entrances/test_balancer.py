@@ -63,22 +63,22 @@ class World:
 
 
 @pytest.fixture
-async def world(nursery, autojump_clock):
+async def world(nursery):
     with ExitStack() as cleanup:
         yield World(nursery, cleanup)
 
 
-async def test_healthy_targets_take_turns(world):
+async def test_healthy_targets_take_turns(world, autojump_clock):
     assert [(await world.connect()).node for _ in range(4)] == ["a", "b", "a", "b"]
 
 
-async def test_refused_connection_moves_to_the_next_target_at_once(world):
+async def test_refused_connection_moves_to_the_next_target_at_once(world, autojump_clock):
     await trio.sleep(0.5)
     world.state["a"] = "refusing"
     assert (await world.connect()).node == "b"
 
 
-async def test_silent_target_is_raced_and_then_left(world):
+async def test_silent_target_is_raced_and_then_left(world, autojump_clock):
     await trio.sleep(0.05)
     world.state["a"] = "silent"
     assert (await world.connect(limits.NEXT_TARGET_AFTER + 0.05)).node == "b"
@@ -86,7 +86,7 @@ async def test_silent_target_is_raced_and_then_left(world):
     assert [(await world.connect()).node for _ in range(2)] == ["b", "b"]
 
 
-async def test_target_that_recovers_is_used_again(world):
+async def test_target_that_recovers_is_used_again(world, autojump_clock):
     world.state["a"] = "refusing"
     await trio.sleep(3)
     world.state["a"] = "up"
@@ -94,7 +94,7 @@ async def test_target_that_recovers_is_used_again(world):
     assert {(await world.connect()).node for _ in range(2)} == {"a", "b"}
 
 
-async def test_unhealthy_targets_are_still_tried_when_there_is_no_other(world):
+async def test_unhealthy_targets_are_still_tried_when_there_is_no_other(world, autojump_clock):
     world.state |= {"a": "refusing", "b": "refusing"}
     await trio.sleep(1.5)
     assert await world.connect() is None and world.last_was_reset
@@ -106,7 +106,9 @@ async def test_unhealthy_targets_are_still_tried_when_there_is_no_other(world):
 @pytest.mark.parametrize(
     ("state", "cut"), [("silent", True), ("offline", True), ("refusing", False)]
 )
-async def test_open_connections_are_cut_only_when_their_node_is_dark(world, state, cut):
+async def test_open_connections_are_cut_only_when_their_node_is_dark(
+    world, autojump_clock, state, cut
+):
     to_a, to_b = await world.connect(), await world.connect()
     world.state["a"] = state
     await trio.sleep(2)
@@ -116,7 +118,7 @@ async def test_open_connections_are_cut_only_when_their_node_is_dark(world, stat
 
 
 @pytest.mark.parametrize("state", ["silent", "offline"])
-async def test_open_connections_outlast_this_agents_own_blackout(world, state):
+async def test_open_connections_outlast_this_agents_own_blackout(world, autojump_clock, state):
     flows = [await world.connect(), await world.connect()]
     world.state |= {"a": state, "b": state}
     await trio.sleep(10)

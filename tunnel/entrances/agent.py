@@ -21,6 +21,7 @@ from tunnel.switch.switch import Switch
 
 MESH_HOST = "127.0.0.1"
 _MESH_NAMES = frozenset([MESH_HOST, "localhost"])
+_COVER_MESH_HOST = _MESH_NAMES | {"0.0.0.0", "::"}
 
 
 class AgentEntrances:
@@ -95,12 +96,19 @@ class AgentEntrances:
             reset(sock)
 
     def _mesh_addresses(self, settings: AgentSettings, node: Node) -> dict[Address, Target]:
+        # A service that is exposed at its own mesh address must be able to bind it.
+        local = node.name == self._name and not settings.netns
+        held = {
+            (exposed.name, exposed.address.port)
+            for exposed in (settings.expose if local else ())
+            if isinstance(exposed.address, Address) and exposed.address.host in _COVER_MESH_HOST
+        }
         return {
             Address(MESH_HOST, service.port): Target(node.name, service.name)
             for service in node.services
             if self._role
             and self._role.may_reach(service.name)
-            and not (node.name == self._name and _listens_on(settings, service.name, service.port))
+            and (service.name, service.port) not in held
         }
 
     def _report_taken(self, target: Target, error: str) -> None:
@@ -114,11 +122,3 @@ class AgentEntrances:
                 f"itself holds it; the agent keeps trying: {error}",
                 node=target.node,
             )
-
-
-def _listens_on(settings: AgentSettings, service: str, mesh_port: int) -> bool:
-    """Whether the service is exposed at its own mesh address, which must be left to it."""
-    there = {Address(host, mesh_port) for host in (*_MESH_NAMES, "0.0.0.0", "::")}
-    return not settings.netns and any(
-        exposed.name == service and exposed.address in there for exposed in settings.expose
-    )

@@ -68,6 +68,13 @@ class AddressBook:
         name = self._native[node.name].get(port)
         return Target(node.name, name) if name else None
 
+    def native(self, address: Address) -> Target | None:
+        """The service at that port of a node's `--address`."""
+        for node in self._by_ip.get(address.host, ()):
+            if node.address == address.host:
+                return self.service(node, address.port)
+        return None
+
     @cached_property
     def _by_virtual_port(self) -> dict[int, Target]:
         return {

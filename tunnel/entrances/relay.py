@@ -43,8 +43,7 @@ class RelayEntrances:
         self._proxy = Proxy(loop, nursery, events, switch, own_host, own_node=None)
         self._hellos = Openings(loop)
         self._settings: RelaySettings | None = None
-        self._directory = Directory()
-        self._under_sni: dict[Address, Target] = {}
+        self._book = AddressBook(Directory(), frozenset())
 
     def apply(self, settings: RelaySettings, directory: Directory) -> None:
         """Raises TunnelError, and changes nothing, if a configured address cannot be bound."""
@@ -56,10 +55,9 @@ class RelayEntrances:
             self._configured.apply(wanted)
             self._admission.apply(settings)
             self._settings = settings
-        self._directory = directory
-        self._proxy.apply(settings.proxy, AddressBook(directory, frozenset([settings.listen.host])))
+        self._book = AddressBook(directory, frozenset([settings.listen.host]))
+        self._proxy.apply(settings.proxy, self._book)
         self._virtual.apply(directory, partial(_addresses_of, settings), rules_changed=changed)
-        self._under_sni = _addresses_under_sni(settings, directory)
 
     def close(self) -> None:
         """Stop accepting. Open flows go on."""
@@ -71,7 +69,8 @@ class RelayEntrances:
             self._switch.carry(sock, target, str(source), guarded=admitted is Admitted.IF_GUARDED)
 
     def _accept_sni(self, service: str, sock: socket.socket, source: Address) -> None:
-        if self._under_sni and (target := self._under_sni.get(of_socket(sock.getsockname()))):
+        # An SNI port on all addresses also gets the connections to a node's own address.
+        if target := self._book.native(of_socket(sock.getsockname())):
             self._accept(target, sock, source)
         elif self._admit(sock, source, service, None):
             done = partial(self._route_hello, service, sock, source)
@@ -84,7 +83,7 @@ class RelayEntrances:
             why, reason = str(hello), str(hello.flaw)
         else:
             try:
-                node = node_for_server_name(self._directory, hello.server_name)
+                node = node_for_server_name(self._book.directory, hello.server_name)
             except Refused as refused:
                 why, reason = str(refused), refused.reason.label
             else:
@@ -123,36 +122,14 @@ class RelayEntrances:
         self._events.warn("port_unavailable", message, node=target.node)
 
 
-def _native_addresses(settings: RelaySettings, node: Node) -> dict[Address, Target]:
-    if node.address is None:
-        return {}
-    # A node chooses these ports, and one among the virtual ports would block another node's.
-    return {
-        Address(node.address, port): Target(node.name, service)
-        for port, service in native_ports(node).items()
-        if port not in settings.ports
-    }
-
-
-def _is_under_sni(settings: RelaySettings, address: Address) -> bool:
-    return any(overlap(address, sni.address) for sni in settings.sni)
-
-
 def _addresses_of(settings: RelaySettings, node: Node) -> dict[Address, Target]:
-    virtual = {
-        Address(settings.listen.host, service.port): Target(node.name, service.name)
-        for service in node.services
-    }
-    native = _native_addresses(settings, node).items()
-    return virtual | {at: target for at, target in native if not _is_under_sni(settings, at)}
-
-
-def _addresses_under_sni(settings: RelaySettings, directory: Directory) -> dict[Address, Target]:
-    """The nodes' own addresses that an SNI port on all addresses receives in their place."""
-    nodes = (node for node in directory.nodes.values() if node.address) if settings.sni else ()
-    return {
-        address: target
-        for node in nodes
-        for address, target in _native_addresses(settings, node).items()
-        if _is_under_sni(settings, address)
-    }
+    services = {Address(settings.listen.host, each.port): each.name for each in node.services}
+    if node.address:
+        for port, service in native_ports(node).items():
+            address = Address(node.address, port)
+            # A node chooses these ports, and one among the virtual ports would block another's.
+            if port not in settings.ports and not any(
+                overlap(address, own.address) for own in settings.listeners()
+            ):
+                services[address] = service
+    return {address: Target(node.name, service) for address, service in services.items()}

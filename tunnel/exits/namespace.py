@@ -78,7 +78,7 @@ class _Visit:
 
     def __init__(self, path: str) -> None:
         self.stock: defaultdict[Kind, list[socket.socket]] = defaultdict(list)
-        self.unanswered = False
+        self._unanswered: tuple[int, Kind] | None = None
         with open(path, "rb", buffering=0) as network:
             self.identity = os.fstat(network.fileno())
             self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -92,22 +92,25 @@ class _Visit:
         self.channel.setblocking(False)
 
     async def ask(self, count: int, kind: Kind) -> _Reply:
-        if not self.unanswered:  # else the last asker was cancelled, and its answer comes first
-            self.channel.send(msgspec.json.encode([count, *msgspec.structs.astuple(kind)]))
-            self.unanswered, self._asked = True, (count, kind)
+        """Stock `count` sockets. Asked for none, the child lists the namespace's addresses."""
+        if self._unanswered:  # its asker was cancelled
+            await self._receive(*self._unanswered)
+        self.channel.send(msgspec.json.encode([count, *msgspec.structs.astuple(kind)]))
+        self._unanswered = count, kind
+        return await self._receive(count, kind)
+
+    async def _receive(self, count: int, kind: Kind) -> _Reply:
         await trio.lowlevel.wait_readable(self.channel)
         text, descriptors, _, _ = socket.recv_fds(
             self.channel, _LONGEST_REPLY, limits.SOCKETS_PER_REQUEST
         )
         if not text:
             raise ConnectionResetError(errno.ECONNRESET, "the process inside it ended")
-        self.unanswered = False
+        self._unanswered = None
         for descriptor in descriptors:
             sock = socket.socket(fileno=descriptor)
             sock.setblocking(False)
-            self.stock[self._asked[1]].append(sock)
-        if self._asked != (count, kind):
-            return await self.ask(count, kind)
+            self.stock[kind].append(sock)
         reply = msgspec.json.decode(text, type=_Reply)
         if count and not descriptors and not reply.errno:
             return _Reply(errno.EMFILE)  # the kernel drops descriptors that do not fit
@@ -167,11 +170,12 @@ class OtherNamespace(Namespace):
         try:
             reply = await (self._current_visit() or self._enter()).ask(count, kind)
             if reply.errno in (errno.EPERM, errno.EINVAL):
-                self._retry_at = time.monotonic() + limits.ENTER_PAUSE
                 raise OSError(reply.errno, os.strerror(reply.errno))
         except trio.ClosedResourceError:
             raise NamespaceError(f"network namespace {self._name} went away") from None
         except OSError as error:
+            if self._visit:
+                self._retry_at = time.monotonic() + limits.ENTER_PAUSE
             self._leave()
             self._failure = self._explain(error)
             raise NamespaceError(self._failure) from error
