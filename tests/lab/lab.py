@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import socket
 from contextlib import ExitStack
 
 from tests.lab import hosts, programs
@@ -130,3 +131,8 @@ class Lab:
         for process in self.group.processes:
             if lines := process.log().splitlines()[-LOG_LINES_SHOWN:]:
                 yield process.name, "\n".join(line[:400] for line in lines)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
