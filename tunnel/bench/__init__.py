@@ -1,0 +1,1 @@
+"""The latency load test behind `tunnel bench`."""
