@@ -1,0 +1,106 @@
+"""What a relay and an agent cost while they have much to hold and nothing to do."""
+
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from perf import generator, sites
+from perf.peers import reach
+from perf.row import Figure, Row, Target, Trial
+from tunnel.admin.client import ask
+from tunnel.admin.registry_commands import Invitation, InviteNode
+from tunnel.demo.daemons import Agent, Relay
+from tunnel.demo.processes import Process
+from tunnel.protocol.directory import Role
+from tunnel.registry.nodes import Traits
+
+_MEMBERS = 3
+_FLEET_HOSTS = 4
+_FLEET_PATIENCE = 180.0
+_SETTLING = 6.0  # a link is probed often for 5 s after it last carried anything
+_IDLE_PROBE_INTERVAL = 10.0  # a shorter look at the processor time could miss every probe
+_PROJECT = str(Path(__file__).parents[2])
+
+
+def _megabytes(*processes: Process) -> float:
+    return sum(psutil.Process(each.pid).memory_info().rss for each in processes) / 1e6
+
+
+def _idle_core_percent(process: Process, trial: Trial) -> float:
+    time.sleep(trial.seconds(_SETTLING))
+    return psutil.Process(process.pid).cpu_percent(trial.seconds(_IDLE_PROBE_INTERVAL))
+
+
+def _wait_until_linked(relay: Relay, count: int) -> None:
+    def all_online() -> bool:
+        time.sleep(0.25)  # a status this long is work for the relay too
+        return sum(node["online"] for node in relay.status()["nodes"]) == count
+
+    relay.process.wait_for(all_online, f"{count} agents", _FLEET_PATIENCE)
+
+
+def many_agents(trial: Trial) -> tuple[float, ...]:
+    count, relay = 100 if trial.quick else 1000, trial.lab.relay()
+    roles = [Role.MEMBER] * _MEMBERS + [Role.WORKER] * (count - _MEMBERS)
+    tokens = [
+        ask(relay.state, InviteNode(f"node-{number}", Traits(role=role), 3600.0), Invitation).token
+        for number, role in enumerate(roles)
+    ]
+    for number in range(_FLEET_HOSTS):
+        trial.lab.host(f"fleet{number}").start(
+            *(sys.executable, "-m", "perf.fleet", *tokens[number::_FLEET_HOSTS]),
+            env={"PYTHONPATH": _PROJECT},
+        )
+    _wait_until_linked(relay, count)
+    core, memory = _idle_core_percent(relay.process, trial), _megabytes(relay.process)
+    relay.kill()
+    restarted = time.monotonic()
+    _wait_until_linked(relay.start(), count)
+    return memory, core, time.monotonic() - restarted
+
+
+def many_connections(trial: Trial) -> tuple[float, ...]:
+    count, route = 2000 if trial.quick else 10_000, reach("tunnel", sites.loopback(trial.lab))
+
+    def hold(connections: int) -> tuple[float, float, float]:
+        holder = generator.start(route, "hold", connections=connections, seconds=120)
+        holder.wait_for_log("held", generator.LONGEST_RUN)
+        busy = generator.run(route, "pingpong", warmup=0.4, seconds=trial.seconds(1))
+        quiet = generator.run(route, "heartbeat", rate=10, seconds=trial.seconds(2))
+        return _megabytes(*route.processes), busy.percentile(50), quiet.percentile(50)
+
+    few, many = hold(10), hold(count - 10)
+    return (many[0] - few[0]) * 1000 / (count - 10), many[1] / few[1], many[2] / few[2]
+
+
+def idle_agent(trial: Trial) -> tuple[float, ...]:
+    site = sites.loopback(trial.lab)
+    relay = trial.lab.relay(site.relay)
+    agent = Agent(site.node, "--join", relay.invite("node"))
+    started = time.monotonic()
+    agent.start(wait=False)
+    relay.wait_until_online("node")
+    startup = time.monotonic() - started
+    core = _idle_core_percent(agent.process, trial)
+    return _megabytes(agent.process), core, startup
+
+
+ROWS = (
+    Row("agents", "footprint", ("tunnel",), many_agents, (
+        Figure("a relay with 1,000 idle agents, MB", (Target("at most", 400),)),
+        Figure("its share of a core, %", (Target("at most", 25),)),
+        Figure("from its restart until all are back, s", (Target("at most", 30),)),
+    ), once=True),
+    Row("connections", "footprint", ("tunnel",), many_connections, (
+        Figure("each of 10,000 idle connections, kB", (Target("at most", 20),)),
+        Figure("a busy round trip beside them, over that beside 10", (Target("at most", 1.2),)),
+        Figure("a quiet one, likewise", (Target("at most", 1.2),)),
+    )),
+    Row("idle-agent", "footprint", ("tunnel",), idle_agent, (
+        Figure("an idle agent, MB", (Target("at most", 60),)),
+        Figure("its share of a core, %", (Target("at most", 0.5),)),
+        Figure("from its first start until online, s", (Target("at most", 1),)),
+    ), once=True),
+)  # fmt: skip
