@@ -10,7 +10,7 @@ relays: [203.0.113.1, 198.51.100.1]
 key: /var/lib/tunnel-relay/key
 
 # A declared node needs no invite; agent-declared.yaml is its side.
-# Replace each key with what `tunnel key` prints on that node.
+# Replace each key with what `tunnel key` prints on that node, given the agent's --state.
 nodes:
   a:
     key: sha256:ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb

@@ -33,7 +33,8 @@ def lay_out_base(root: Path) -> None:
         if name != "busybox":
             (root / "bin" / name).symlink_to("busybox")
     (root / "bin/python3").symlink_to(python)
-    (root / "tmp").mkdir(exist_ok=True)
+    for folder in ("dev", "proc", "sys", "tmp"):
+        (root / folder).mkdir(exist_ok=True)
     (root / "tmp").chmod(0o1777)
 
 

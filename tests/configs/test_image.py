@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.configs.base_image import lay_out_base, locked_wheels
+from tests.configs.base_image import inside, lay_out_base, locked_wheels
 from tests.lab import programs
 from tests.lab.lab import Lab
 
@@ -21,7 +21,9 @@ class Buildah:
 
     def __init__(self, host):
         self.host = host
-        storage = ["--root", host.folder / "storage", "--runroot", host.folder / "run"]
+        memory = host.folder / "storage"
+        host.run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=2g", "images", memory)
+        storage = ["--root", memory / "root", "--runroot", memory / "run"]
         self.command = [programs.find("buildah"), *storage, "--storage-driver", "vfs"]
         self.policy = host.folder / "policy.json"
         self.policy.write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
@@ -34,6 +36,15 @@ class Buildah:
         policy = ["--signature-policy", self.policy] * (verb in ("from", "commit", "build"))
         argv = [*self.command, verb, *policy, *arguments]
         return self.host.run(*argv, timeout=BUILD_SECONDS).stdout.strip()
+
+    def files_of(self, container):
+        return Path(f"/proc/{self.host.pid}/root{self('mount', container)}")
+
+    def make_read_only(self, container):
+        for mount_point in ("run/.containerenv", "etc/hosts", "etc/hostname", "etc/resolv.conf"):
+            inside(self.files_of(container), Path("/", mount_point)).touch()
+        root = self("mount", container)
+        self.host.run("mount", "--bind", "-o", "ro", root, root)
 
     def in_container(self, state, *argv):
         """The command line that runs `argv` with the host's folder `state` as its volume."""
@@ -52,7 +63,7 @@ def buildah():
     with Lab() as lab:
         buildah = Buildah(lab.unplugged_host("builder"))
         base = buildah("from", "scratch")
-        lay_out_base(Path(buildah("mount", base)))
+        lay_out_base(buildah.files_of(base))
         buildah("config", "--env=PATH=/bin", base)
         buildah("config", "--env=PIP_NO_INDEX=1", "--env=PIP_FIND_LINKS=/index", base)
         buildah("commit", "--rm", base, "localhost/base")
@@ -61,9 +72,7 @@ def buildah():
             *(f"--volume={locked_wheels()}:/index:ro", "--tag=localhost/tunnel", Path.cwd()),
         )
         buildah("from", "--pull-never", "--name=container", "localhost/tunnel")
-        buildah.root = Path(buildah("mount", "container"))
-        buildah.run("first", "true")  # makes the mount points, which a read-only root cannot
-        buildah.host.run("mount", "--bind", "-o", "ro", buildah.root, buildah.root)
+        buildah.make_read_only("container")
         yield buildah
 
 
@@ -74,7 +83,9 @@ def test_the_image_carries_a_flow_as_an_ordinary_user_on_a_read_only_root(builda
     assert config["Entrypoint"] == ["tunnel"]
     assert buildah.run("relay", "id", "-u").stdout.strip() == str(USER)
     assert "Read-only" in buildah.run("relay", "touch", "/tmp/x", check=False).stderr
-    installed = {each.name for each in buildah.root.glob("opt/tunnel/lib/*/site-packages/*")}
+    installed = {
+        each.name for each in buildah.files_of("container").glob("opt/tunnel/lib/*/site-packages/*")
+    }
     assert {"tunnel", "aioquic"} <= installed
     assert not installed & {"pytest", "mypy", "hatchling", "pip", "matplotlib"}
 
