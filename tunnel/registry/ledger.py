@@ -30,6 +30,7 @@ class NodeRecord(Struct, frozen=True, omit_defaults=True, tag="node"):
 
 class RelayRecord(Struct, frozen=True, omit_defaults=True, tag="relay"):
     address: Address
+    founded: int  # when the registry began, which tells it from one begun anew in its place
     keys: tuple[str, ...]  # the fingerprints of its retired keys, then of its present one
     peers: tuple[Address, ...] = ()  # the relays that its YAML lists
     declares: tuple[str, ...] = ()  # the nodes that its YAML lists
@@ -99,6 +100,14 @@ class Ledger:
     def directory(self, own: Address) -> Directory:
         nodes = {name: self.nodes[name].node for name in sorted(self.nodes)}
         return Directory(self.revision, nodes, tuple(sorted({own, *self.relay_addresses()})))
+
+    @property
+    def founded(self) -> int:
+        return min((relay.founded for relay in self.relays.values()), default=0)
+
+    def continues(self, earlier: "Ledger") -> bool:
+        same = self.founded == earlier.founded or not earlier.nodes
+        return same and self.revision >= earlier.revision
 
     def relay_addresses(self) -> set[Address]:
         return {at for relay in self.relays.values() for at in (relay.address, *relay.peers)}

@@ -116,6 +116,10 @@ class Registry:
         if (tuple(nodes), tuple(relays)) != (self.own.nodes, self.own.peers):
             await self._register(nodes=tuple(nodes), peers=tuple(relays))
 
+    def reserve(self, own_ports: frozenset[int]) -> None:
+        """Keeps the relay's own listeners, which a reload can change, from being given out."""
+        self.own = replace(self.own, pool=ports.Pool(self.own.pool.ports, own_ports))
+
     def set_identity(self, identity: Identity) -> None:
         """New tokens pin this key from now on, even if the store hears of it only later."""
         self.own = replace(self.own, keys=relays.lineage(identity))
@@ -207,7 +211,7 @@ async def open_registry(
             "restore that key, or invite every node again",
         )
     failure: Exception | None = None
-    async with trio.open_nursery() as nursery, AsyncExitStack() as stack:
+    async with AsyncExitStack() as stack, trio.open_nursery() as nursery:
         try:
             if own.shared:
                 from tunnel.registry.etcd import open_etcd  # only now is httpx needed

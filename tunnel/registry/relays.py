@@ -52,7 +52,8 @@ def register(ledger: Ledger, own: Declaration) -> None:
     nodes = sorted(own.nodes, key=lambda node: node.name)
     peers = tuple(sorted(set(own.peers)))
     digest = hashlib.sha256(msgspec.json.encode((nodes, peers))).hexdigest()
-    record = RelayRecord(own.address, own.keys, peers, tuple(n.name for n in nodes), digest)
+    founded, names = ledger.founded or fresh_revision(), tuple(node.name for node in nodes)
+    record = RelayRecord(own.address, founded, own.keys, peers, names, digest)
     before = ledger.relays.get(str(own.address))
     others = [r for r in ledger.relays.values() if r.address != own.address]
     if before and before.digest == digest and (own.shared or not others):

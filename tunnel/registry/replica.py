@@ -107,18 +107,19 @@ class Replica:
 
     async def _catch_up(self) -> None:
         changes = await self._store.read(self.ledger.revision)
-        if changes.revision < self.ledger.revision:
+        if changes.revision == self.ledger.revision:
+            return
+        ledger = self.ledger.after(changes)
+        if not ledger.continues(self.ledger):
             raise StoreUnavailable(
-                "the store is empty or older than this relay's copy of it; stop this relay and "
-                "put its copy back with `tunnel move-registry --to etcd --force`"
+                "the store has lost what this relay's copy holds; stop this relay, then put the "
+                "copy back with `tunnel move-registry --to etcd --force`, or give it up by "
+                f"deleting {self._copy.path}"
                 if self._copy
                 else "the registry's file was removed or replaced while in use; run `tunnel "
                 "backup` now, then stop the relay and run `tunnel restore --force`"
             )
-        if changes.revision > self.ledger.revision:
-            await self._adopt(
-                self.ledger.after(changes), None if changes.whole else changes.records
-            )
+        await self._adopt(ledger, None if changes.whole else changes.records)
 
     async def _adopt(self, ledger: Ledger, writes: Writes | None) -> None:
         previous, self.ledger = self.ledger.revision, ledger

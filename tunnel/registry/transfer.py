@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tunnel.config.relay import RelaySettings
 from tunnel.errors import TunnelError, UsageError
@@ -92,8 +93,10 @@ async def move_to_etcd(settings: RelaySettings, *, force: bool) -> Ledger:
                 f"the store already holds another registry ({len(there.nodes)} nodes); "
                 "pass --force to replace it"
             )
-        there.nodes.clear()  # relays that already run on the store stay registered
-        records = there.export().records | source.records
+        running = Ledger()  # relays that are already on the store stay registered
+        for relay in there.relays.values():
+            running.put_relay(replace(relay, founded=ledger.founded))
+        records = running.export().records | source.records
         revision = await replace_all(store, Changes(source.revision, records))
     await local.overwrite(revision, records, whole=True, is_copy=True)
     return ledger
@@ -109,10 +112,9 @@ async def move_to_sqlite(settings: RelaySettings, *, force: bool) -> Ledger:
     if not source.revision:
         raise TunnelError("the store holds no registry; check --store")
     here = Ledger().after(await local.read())
-    outdated = await local.is_copy() and here.revision <= source.revision
-    if here.nodes and not outdated and not force:
-        raise TunnelError(f"{local.path} holds what the store lacks; pass --force to replace it")
     ledger = Ledger().after(source)
+    if here.nodes and not (await local.is_copy() and ledger.continues(here)) and not force:
+        raise TunnelError(f"{local.path} holds what the store lacks; pass --force to replace it")
     await _take_over(local, source)
     return ledger
 

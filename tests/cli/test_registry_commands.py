@@ -1,0 +1,163 @@
+"""The registry's commands, typed against a real relay and real agents."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from tests.lab.echo import echoes, serve_echo
+from tests.registry.sites import start_store, store_settings
+from tunnel.demo.daemons import Agent, Relay
+from tunnel.registry import token
+
+
+@pytest.fixture
+def relay(loopback):
+    return loopback.lab.relay(loopback)
+
+
+@pytest.fixture
+def expose(loopback):
+    return "--expose", f"echo=127.0.0.1:{serve_echo(loopback)}"
+
+
+def reaches(relay, name):
+    with relay.host.connect(relay.address_of(name, "echo")) as connection:
+        return echoes(connection)
+
+
+def report(daemon, *arguments):
+    return json.loads(daemon.cli(*arguments, "--json").stdout)
+
+
+def refusal(daemon, *arguments):
+    done = daemon.cli(*arguments, check=False)
+    assert done.stdout == "" and len(done.stderr.splitlines()) == 1
+    return done.returncode, done.stderr
+
+
+def test_a_node_is_invited_changed_revoked_and_released(relay):
+    invited = relay.cli("invite", "A", "--role", "worker", "--node-ip", "10.0.0.1")
+    assert invited.stdout == token.encode(token.decode(invited.stdout)) + "\n"
+    assert invited.stdout.strip() not in invited.stderr + relay.log()
+    status, line = refusal(relay, "invite", "b", "--role", "worker", "--node-ip", "10.0.0.1")
+    assert status == 2 and "belongs to node a" in line
+    changed = report(relay, "node", "a", "--role", "member", "--node-ip", "none")
+    assert (changed["state"], changed["role"], changed["node_ips"]) == ("invited", "member", [])
+    assert report(relay, "revoke", "a")["state"] == "revoked"
+    assert "127.0.0.1:20001" in relay.cli("node", "a", "--release").stdout
+    status, line = refusal(relay, "node", "a")
+    assert status == 1 and "no node 'a'" in line
+
+
+def test_a_revoked_node_stays_out_and_its_rebuild_gets_its_address(loopback, relay, expose):
+    agent = relay.join(loopback, *expose, name="a")
+    address = relay.address_of("a", "echo")
+    with loopback.connect(address) as connection:
+        assert echoes(connection)
+        relay.cli("revoke", "a")
+        connection.settimeout(0)  # the cut comes before the command's answer
+        with pytest.raises(ConnectionResetError):
+            connection.recv(1)
+    assert agent.process.wait() == 1 and "revoked" in agent.log()
+    relay.kill()
+    relay.start()
+    assert agent.start(wait=False).process.wait() == 1 and "revoked" in agent.log()
+    shutil.rmtree(agent.state)
+    relay.join(loopback, *expose, name="a")
+    assert relay.address_of("a", "echo") == address and reaches(relay, "a")
+
+
+def test_a_node_revoked_by_mistake_returns_with_a_new_token(loopback, relay, expose):
+    agent = relay.join(loopback, *expose, name="a")
+    relay.cli("revoke", "a")
+    agent.process.wait()
+    relay.join(loopback, *expose, name="a")
+    assert reaches(relay, "a")
+
+
+def test_a_rebuilt_node_displaces_the_machine_that_it_replaces(loopback, relay, expose):
+    old = relay.join(loopback, *expose, name="a")
+    again = relay.invite("a")
+    assert reaches(relay, "a")
+    Agent(loopback, "--join", again, *expose, state=loopback.folder / "rebuilt").start()
+    assert old.process.wait() == 1
+    assert reaches(relay, "a")
+
+
+def test_a_backup_of_a_running_relay_brings_its_agents_to_a_new_one(loopback, relay, expose):
+    agent = relay.join(loopback, *expose, name="a")
+    address, file = relay.address_of("a", "echo"), loopback.folder / "backup"
+    assert report(relay, "backup", file)["nodes"] == 1
+    assert file.stat().st_mode & 0o777 == 0o600
+    assert "--force" in refusal(relay, "backup", file)[1]
+    assert "another tunnel process" in refusal(relay, "restore", file)[1]
+    relay.invite("after-the-backup")
+    agent.wait_until(lambda _: agent.node("after-the-backup"), "the newer directory")
+    relay.stop()
+    shutil.rmtree(relay.state)
+    relay.cli("restore", file)
+    relay.start().wait_until_online("a")
+    assert relay.address_of("a", "echo") == address and reaches(relay, "a")
+    agent.wait_until(lambda _: not agent.node("after-the-backup"), "the restored directory")
+
+
+def test_agents_follow_a_rotated_key_even_if_they_were_offline(loopback, relay, expose):
+    relay.join(loopback, *expose, name="online")
+    offline = relay.join(loopback, *expose, name="offline")
+    offline.kill()
+    unused, first = relay.invite("late"), relay.status()["key"]
+    with loopback.connect(relay.address_of("online", "echo")) as connection:
+        assert echoes(connection)
+        relay.cli("key", "rotate")
+        last = report(relay, "key", "rotate")["key"]
+        assert echoes(connection)
+    assert first != last == relay.status()["key"] == token.decode(relay.invite("new")).pin
+    offline.start()
+    assert last in (offline.state / "enrolment.json").read_text()
+    relay.kill()
+    relay.start()
+    Agent(loopback, "--join", unused, state=loopback.folder / "late").start()
+    relay.wait_until_online("online", "offline", "late")
+
+
+def test_a_node_declared_by_its_key_needs_no_token_and_is_revoked_by_reload(loopback, expose):
+    agent, file = Agent(loopback), loopback.folder / "relay.yaml"
+    key = agent.cli("key").stdout.strip()
+    declared = f"nodes:\n  a:\n    key: {key}\n    role: member\n    ports: {{echo: 20500}}\n"
+    file.write_text(declared)
+    relay = loopback.lab.relay(loopback, "--config", file)
+    pin = relay.cli("key", "show").stdout.strip()
+    agent.flags = ["--name", "a", "--relay", relay.status()["name"], "--relay-key", pin, *expose]
+    agent.start()
+    assert relay.address_of("a", "echo").port == 20500 and reaches(relay, "a")
+    assert file.read_text() == declared
+    file.write_text(declared + "    revoked: true\n")
+    relay.process.signal(signal.SIGHUP)
+    assert agent.process.wait() == 1 and "revoked" in agent.log()
+
+
+def test_a_relay_moves_to_etcd_gains_a_second_and_both_rotate(lab):
+    one = lab.relay()
+    hidden = lab.hidden_host("a")
+    agent = one.join(hidden)
+    store = start_store(one.host)
+    settings = store_settings(store) | {"store": f"https://{one.host.address}:2379"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    one.stop()
+    one.flags += flags
+    assert report(one, "move-registry", "--to", "etcd", *one.flags)["nodes"] == 1
+    one.start()
+    host = lab.host("second")
+    key = shutil.copy(one.state / "key", host.folder / "key")
+    two = Relay(host, "--public", host.address, "--key", key, *flags).start()
+    two.wait_until_online("a")
+
+    new = report(one, "key", "rotate")["key"]
+    assert "already rotated" in refusal(two, "key", "rotate")[1]
+    assert report(two, "key", "rotate", "--from", one.state / "key")["key"] == new
+    two.stop()
+    left = report(one, "relays", "--remove", host.address)["relays"]
+    assert left == [{"address": one.status()["name"], "key": new}]
+    agent.wait_until(lambda status: len(status["relays"]) == 1, "the agent to forget a relay")

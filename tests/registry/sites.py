@@ -1,0 +1,79 @@
+"""Opens registries as a relay would, without the rest of a relay."""
+
+import hashlib
+
+import trio
+
+from tests.lab.etcd import start_member
+from tests.lab.lab import free_port
+from tests.lab.pki import Authority
+from tunnel.config.relay import RelaySettings
+from tunnel.events import Events
+from tunnel.protocol.directory import Role
+from tunnel.registry.nodes import Traits
+from tunnel.registry.registry import open_registry
+
+
+class Site:
+    """Relays, told apart by number, that share a key and `common` settings."""
+
+    def __init__(self, folder, **common):
+        self.folder = folder
+        self.common = {"key": folder / "key", **common}
+        self.events = Events()
+
+    def settings(self, number=1, **settings):
+        own = {"public": f"203.0.113.{number}", "state": self.folder / f"relay{number}"}
+        return RelaySettings(**own | self.common | settings)
+
+    def open(self, number=1, **settings):
+        return open_registry(self.settings(number, **settings), self.events, lambda _: None)
+
+    def warnings(self):
+        return "\n".join(problem.message for problem in self.events.problems)
+
+
+def start_store(host, version="3.5"):
+    port = 2379 if host.pid else free_port()
+    member = start_member(
+        *(host, "store", {"store": f"https://127.0.0.1:{port + 1}"}),
+        *("--heartbeat-interval=10", "--election-timeout=100"),
+        version=version,
+        authority=Authority(host.folder / "pki"),
+        port=port,
+    )
+    member.wait_until_healthy()
+    return member
+
+
+def store_settings(member):
+    return {
+        "store": (member.url,),
+        "store_ca": member.pki / "ca.crt",
+        "store_cert": member.pki / "store.crt",
+        "store_key": member.pki / "store.key",
+    }
+
+
+def key_of(machine):
+    return "sha256:" + hashlib.sha256(machine.encode()).hexdigest()
+
+
+async def invite(registry, name, role=Role.MEMBER, lifetime=3600, **traits):
+    return await registry.invite(name, Traits(role, **traits), lifetime)
+
+
+async def enrol(registry, name, role=Role.MEMBER, **traits):
+    token = await invite(registry, name, role, **traits)
+    await registry.join(name, key_of(name), token.secret)
+    return token
+
+
+def ports(registry, name):
+    return {service.name: service.port for service in registry.directory.nodes[name].services}
+
+
+async def until(condition):
+    with trio.fail_after(30):
+        while not condition():  # noqa: ASYNC110 - the conditions have no event to wait on
+            await trio.sleep(0.005)
