@@ -1,6 +1,7 @@
 """A lab host on which a kubelet can do as it likes, and change nothing outside."""
 
 import shlex
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 from tests.lab import hosts
 from tests.lab.packages import Unavailable
 from tunnel.demo import host
+from tunnel.demo.processes import Process
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMORY_CAP = 3 << 30  # bytes, for all of a machine's processes, pods and files together
@@ -85,12 +87,31 @@ class Machine(host.Host):
         enter = ["nsenter", f"--target={self.pid}", "--all", f"--wdns={self.folder}"]
         return [*_joining(self._cgroups.leaves), *enter, "env", "TMPDIR=/run", *map(str, argv)]
 
+    def start(self, *argv, **options):
+        nsenter = super().start(*argv, **options)
+        return _Entered(nsenter.name, nsenter.popen, nsenter.log_file)
+
     def read(self, path) -> str:
         """A file as the machine sees it; empty if there is none."""
         return self.run("cat", path, check=False).stdout
 
     def write(self, path, text):
         self.run("sh", "-ec", 'mkdir -p "$(dirname "$0")"; cat > "$0"', path, input=text)
+
+
+class _Entered(Process):
+    """nsenter forks to enter a PID namespace, and ends once the program has."""
+
+    def signal(self, number):
+        def programs():
+            return psutil.Process(self.pid).children()
+
+        self.wait_for(programs, "the program to start")[0].send_signal(number)
+
+    def kill(self):
+        if self.running:
+            self.signal(signal.SIGKILL)
+        self.wait()
 
 
 def _joining(cgroups):

@@ -41,8 +41,8 @@ def test_node_ports_are_reached_on_a_node_whose_iptables_lock_is_read_only(lab):
     read_only = 'mount --bind "$0" "$0"; mount -o remount,bind,ro /; mount -t tmpfs -o ro run /run'
     node.run("sh", "-ec", read_only, node.folder)
 
-    rule = f"PREROUTING -p tcp --dport {NODE_PORT} -j REDIRECT --to-ports {pod_port}".split()
-    iptables = node.run(programs.find("iptables-legacy"), "-w", "-tnat", "-A", *rule, check=False)
+    first_step = ("--wait", "--table=nat", "--new-chain=KUBE-NODEPORTS")
+    iptables = node.run(programs.find("iptables-legacy"), *first_step, check=False)
     assert "can't open lock file /run/xtables.lock: Read-only file system" in iptables.stderr
     with pytest.raises(ConnectionRefusedError):
         node.router.connect((node.address, NODE_PORT))
