@@ -36,6 +36,7 @@ ANY_VERSION = {
     "systemd-analyze": Apt("systemd"),
     "tc": Apt("iproute2"),
     "tcpdump": Apt("tcpdump"),
+    "tinyproxy": Apt("tinyproxy-bin"),
     "wg": Apt("wireguard-tools"),
     "wireguard-go": Apt("wireguard-go"),
 }
@@ -50,6 +51,7 @@ PINNED = {
         "3.5": [Apt("etcd-client", "trixie")],
         "3.4": [Apt("etcd-client", "bookworm"), Conda("etcd", "3.4")],
     },
+    "faketime": {"any": [Apt("faketime")]},  # never the machine's, so that its library is found
     "kube-apiserver": {KUBERNETES: [Conda("kubernetes-server", KUBERNETES)]},
     "kube-controller-manager": {KUBERNETES: [Conda("kubernetes-server", KUBERNETES)]},
     "kube-scheduler": {KUBERNETES: [Conda("kubernetes-server", KUBERNETES)]},
