@@ -13,9 +13,16 @@ from tunnel.daemon.limits import EVENT_SERIES
 from tunnel.printable import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Prometheus sees no increase in a series that is born at 1, and one of these is worth an alert.
+_COUNTED_FROM_ZERO = (
+    ("clone_refused", ""),
+    ("protocol_violation", ""),
+    ("reload_failed", ""),
+    ("flow_reset", "expired"),
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot(Collector):
     status: Status
     events: Mapping[tuple[str, str], int]  # by event and reason
@@ -54,7 +61,7 @@ class Snapshot(Collector):
             "Lines lost to a stalled reader of the log",
             [(self.log_lines_dropped,)],
         )
-        counts: Counter[tuple[str, str]] = Counter()
+        counts: Counter[tuple[str, str]] = Counter(dict.fromkeys(_COUNTED_FROM_ZERO, 0))
         for position, ((event, reason), count) in enumerate(self.events.items()):
             counts[event, reason if position < EVENT_SERIES else "other"] += count
         yield _family(

@@ -79,16 +79,23 @@ class Monitoring:
         if method not in (b"GET", b"HEAD"):
             return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
         if path == b"/metrics":
-            # With a thousand nodes the text takes longer to make than a heartbeat may wait.
-            async with self._one_at_a_time:
-                if snapshot := self._snapshot():
-                    return HTTPStatus.OK, await trio.to_thread.run_sync(snapshot.render)
-            return HTTPStatus.SERVICE_UNAVAILABLE, b"starting\n"
+            return await self._metrics()
         if path == b"/readyz" and (why := self._not_ready()):
             return HTTPStatus.SERVICE_UNAVAILABLE, f"{why}\n".encode()
         if path in (b"/healthz", b"/readyz"):
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"
+
+    async def _metrics(self) -> tuple[HTTPStatus, bytes]:
+        try:
+            async with self._one_at_a_time:
+                if snapshot := self._snapshot():
+                    # In a thread: with many nodes it takes longer than a heartbeat may wait.
+                    return HTTPStatus.OK, await trio.to_thread.run_sync(snapshot.render)
+        except Exception as error:  # a failed scrape must not cut the cluster's flows
+            self._events.warn("metrics_failed", f"cannot make the metrics ({error!r})")
+            return HTTPStatus.INTERNAL_SERVER_ERROR, b"see the log\n"
+        return HTTPStatus.SERVICE_UNAVAILABLE, b"starting\n"
 
     def _refused(self, source: Address, reason: str) -> None:
         self._events.info("metrics_refused", "cut off a request", source=source, reason=reason)
