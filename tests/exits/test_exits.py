@@ -8,9 +8,10 @@ from tests.lab.echo import echoes
 from tunnel.address import Address, UnixAddress
 from tunnel.config.agent import Forward
 from tunnel.demo.processes import wait_for
-from tunnel.exits import limits
+from tunnel.exits import limits, route
 from tunnel.protocol.directory import RESPONDER, Role, Target
 from tunnel.protocol.reasons import Reason
+from tunnel.switch.bridge import reset
 
 LAN = "192.168.1.10"
 WEB = {"web": Address("127.0.0.1", 8080)}
@@ -134,3 +135,21 @@ def test_namespace_that_is_made_anew_is_entered_again(lab, node):
 def test_file_that_is_no_namespace_is_named_as_the_cause(node):
     with running_exits(node, netns="/dev/null") as agent:
         assert "cannot enter network namespace /dev/null" in str(agent.dial("kubelet"))
+
+
+@pytest.mark.parametrize("last_words", [b"", b"busy\n"])
+def test_service_that_accepts_and_resets_is_not_dialled_again(node, monkeypatch, last_words):
+    listener, progress, accepted = node.listen(2379), route._progress, []
+
+    def reset_before_the_exit_looks(sock):
+        accepted.append(listener.accept()[0])
+        accepted[-1].sendall(last_words)
+        reset(accepted[-1])
+        return progress(sock)
+
+    monkeypatch.setattr(route, "_progress", reset_before_the_exit_looks)
+    with running_exits(node) as agent:
+        for dials in (1, 2):
+            outcome = agent.dial("etcd-client")
+            assert read_line(outcome) == "busy" if last_words else outcome.reason is Reason.RESET
+            assert len(accepted) == dials

@@ -11,12 +11,13 @@ from tunnel.config.agent import Forward
 from tunnel.entrances import limits
 from tunnel.events import Events
 from tunnel.protocol.directory import Target
+from tunnel.protocol.opening import HEALTH_CHECK
 from tunnel.protocol.reasons import Reason, Refused
 from tunnel.switch.bridge import Bridge, reset
 from tunnel.switch.switch import Switch
 
 # The refusals that only the target's own agent gives, so its node is not dark.
-_ANSWERS = (Reason.UNREACHABLE, Reason.NOT_EXPOSED, Reason.LIMIT, Reason.SHUTDOWN)
+_ANSWERS = (Reason.UNREACHABLE, Reason.RESET, Reason.NOT_EXPOSED, Reason.LIMIT, Reason.SHUTDOWN)
 
 
 class _Backend:
@@ -139,7 +140,7 @@ class Balancer:
 
         async with trio.open_nursery() as check:
             check.start_soon(notice_silence, check.cancel_scope)
-            outcome = await self._dial(backend, "health check")
+            outcome = await self._dial(backend, HEALTH_CHECK)
             if not isinstance(outcome, Refused):
                 outcome.abort()
             check.cancel_scope.cancel()

@@ -1,6 +1,7 @@
 """Dialling one exposed service: finding it, remembering the way, and explaining a failure."""
 
 import errno
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tunnel.exits.guard import Guard
 from tunnel.exits.listeners import Hints, explain
 from tunnel.exits.namespace import Namespace, NamespaceError
 from tunnel.exits.route import (
+    BROKE_OFF,
     Route,
     connect_first,
     connect_soon,
@@ -87,9 +89,9 @@ class ServiceExit:
             self._admit(sock, route, guarded, done)
             return
         sock.close()
-        if status == errno.ETIMEDOUT:
+        if status == errno.ETIMEDOUT or status in BROKE_OFF:
             self._forget()
-            done(self._unreachable(timed_out()))
+            done(self._unreachable(OSError(status, os.strerror(status))))
         else:
             self._around.nursery.start_soon(self._search, guarded, done)
 
@@ -194,6 +196,8 @@ class ServiceExit:
         return "" if found is None else explain(self._name, found)
 
     def _unreachable(self, error: OSError, hint: str = "") -> Refused:
+        if error.errno in BROKE_OFF:
+            return Refused(Reason.RESET, f"{self._name} broke off ({describe(error)})")
         elsewhere = "" if self.exposed.address else " or on this host's other addresses"
         return Refused(
             Reason.UNREACHABLE,

@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 from msgspec import Struct
@@ -12,6 +13,8 @@ from tunnel.address import Address, UnixAddress, as_ip, of_socket
 from tunnel.exits import limits
 from tunnel.exits.namespace import Kind, Namespace
 from tunnel.links.loop import Loop
+
+BROKE_OFF = (errno.ECONNRESET, errno.EPIPE)  # it had accepted, so it must not be dialled again
 
 _IP_BIND_ADDRESS_NO_PORT = 24
 _LOOPBACK: dict[int, str] = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
@@ -68,7 +71,7 @@ def connect_soon(
         done(status)
 
     timer = loop.call_later(limits.DIAL_TIMEOUT, lambda: finish(errno.ETIMEDOUT))
-    loop.watch(sock, None, lambda: finish(sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)))
+    loop.watch(sock, None, lambda: finish(_progress(sock)))
 
 
 async def connect(namespace: Namespace, route: Route) -> socket.socket:
@@ -79,7 +82,7 @@ async def connect(namespace: Namespace, route: Route) -> socket.socket:
             await trio.sleep(limits.BACKLOG_RETRY)
         if status == errno.EALREADY:
             await trio.lowlevel.wait_writable(sock)
-            status = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            status = _progress(sock)
         if status:
             raise OSError(status, os.strerror(status))
     except BaseException:
@@ -98,6 +101,8 @@ async def connect_first(namespace: Namespace, routes: list[Route]) -> tuple[sock
                 return await connect(namespace, route), route
             errors.append(timed_out())
         except OSError as error:
+            if error.errno in BROKE_OFF:
+                raise
             errors.append(error)
     raise errors[0] if errors else OSError(errno.EADDRNOTAVAIL, "no address to try")
 
@@ -114,6 +119,20 @@ def _begin(sock: socket.socket, route: Route) -> int:
             sock.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
             sock.bind((_LOOPBACK[route.kind.family], 0))
         status = sock.connect_ex(route.name)
-        return sock.connect_ex(route.name) if status == errno.EINPROGRESS else status
+        return _progress(sock) if status == errno.EINPROGRESS else status
     except OSError as error:
         return error.errno or errno.ENAMETOOLONG  # Python's own refusal of a socket file's path
+
+
+def _progress(sock: socket.socket) -> int:
+    """Unlike SO_ERROR, this keeps the last words of a service that has accepted and reset."""
+    with suppress(OSError):
+        sock.getpeername()
+        return 0
+    try:
+        sock.recv(1, socket.MSG_PEEK)
+    except BlockingIOError:
+        return errno.EALREADY
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
