@@ -36,7 +36,7 @@ MAX_LANES = 8
 MAX_CONNECTIONS = 32  # of one link: its lanes, and dials that crossed
 LANE_IDLE = 30.0
 QUEUE_CAP = 32 * MIB  # two full windows; past it DATA is dropped, and sent again later
-MAX_STREAMS = 96  # aioquic lets a peer open 128
+MAX_STREAMS = 102  # aioquic lets a peer open 128
 PENALTY = 10.0  # how long a node that broke the protocol is kept out
 
 # Dialling

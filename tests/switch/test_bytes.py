@@ -44,7 +44,7 @@ class Way:
 
     def wait_until_no_flows(self):
         for daemon in self.daemons:
-            daemon.wait_until(lambda s: not any(n["flows"] for n in s["nodes"]), "flows to end")
+            daemon.wait_until(lambda status: not status["flows"], "flows to end")
 
 
 @pytest.fixture(scope="module", params=["auto", "quic", "tls"])
@@ -176,7 +176,7 @@ def test_two_thousand_connections_work_at_once(way):
                 data = key.fileobj.recv(size)
                 key.fileobj.sendall(data)
                 echoed += len(data)
-    assert sum(node["flows"] for node in way.daemons[-1].status()["nodes"]) >= count
+    assert way.daemons[-1].status()["flows"] >= count
     for server in servers:
         server.close()
     for client, message in zip(clients, messages, strict=True):

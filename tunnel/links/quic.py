@@ -8,7 +8,7 @@ from aioquic.quic.connection import QuicConnection as Engine
 
 from tunnel.address import of_socket
 from tunnel.identity import key_of
-from tunnel.limits import MAX_HANDSHAKE_BYTES, MAX_STREAMS
+from tunnel.limits import KIB, MAX_HANDSHAKE_BYTES, MAX_STREAMS
 from tunnel.links.connection import Connection
 from tunnel.links.loop import Loop
 from tunnel.links.timers import Timer
@@ -17,6 +17,9 @@ from tunnel.protocol.frames import Frame, FrameReader
 from tunnel.protocol.reasons import ProtocolError
 
 _LEASE = 1.0  # a stream that has been quiet this long has nothing left to hold up
+_LONG_QUEUE = 256 * KIB  # behind which even a quiet stream may still have data
+_SHARED_STREAMS = 4  # for the flows that find no stream of their own
+_LEASED_STREAMS = MAX_STREAMS - _SHARED_STREAMS - 2
 _PACKET_OVERHEAD = 26  # the least there is, so that the backlog is never overstated for good
 
 
@@ -45,7 +48,7 @@ class QuicConnection(Connection):
         self._ids: set[bytes] = set()
         self._readers: dict[int, FrameReader] = {}
         self._leases: dict[int, tuple[int, float]] = {}  # key: stream, last use; oldest first
-        self._own_streams: dict[int, int] = {}  # of the link's own keys, 0 and 1
+        self._fixed_streams: dict[int, int] = {}  # the link's own two, and the shared ones
         self._unproven_bytes = 0
         self._flush_due = False
         self._timer = Timer(loop, self._expire)
@@ -85,18 +88,23 @@ class QuicConnection(Connection):
     def _stream_for(self, key: int) -> int:
         """Streams are lent to keys and never closed, so a new flow costs no new stream."""
         if key <= 1:
-            if key not in self._own_streams:
-                self._own_streams[key] = self._engine.get_next_available_stream_id(True)
-            return self._own_streams[key]
+            return self._fixed_stream(key)
         leases, now = self._leases, self._loop.now
         lease = leases.pop(key, None)
         if lease is None and leases:
             oldest = next(iter(leases))
-            if len(leases) >= MAX_STREAMS or now - leases[oldest][1] > _LEASE:
+            if now - leases[oldest][1] > _LEASE and self.backlog < _LONG_QUEUE:
                 lease = leases.pop(oldest)
+            elif len(leases) >= _LEASED_STREAMS:
+                return self._fixed_stream(2 + key // 2 % _SHARED_STREAMS)
         stream = lease[0] if lease else self._engine.get_next_available_stream_id(True)
         leases[key] = (stream, now)
         return stream
+
+    def _fixed_stream(self, slot: int) -> int:
+        if slot not in self._fixed_streams:
+            self._fixed_streams[slot] = self._engine.get_next_available_stream_id(True)
+        return self._fixed_streams[slot]
 
     def _handle_events(self) -> None:
         while not self.closed and (event := self._engine.next_event()):
@@ -122,7 +130,7 @@ class QuicConnection(Connection):
             raise ProtocolError("a stream was closed")
         reader = self._readers.get(event.stream_id)
         if reader is None:
-            if len(self._readers) >= MAX_STREAMS + 2:
+            if len(self._readers) >= MAX_STREAMS:
                 raise ProtocolError("too many streams")
             reader = self._readers[event.stream_id] = FrameReader()
         frames = reader.feed(event.data, self.max_payload)
