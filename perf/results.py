@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.metadata
+import json
 import os
 import platform
 import re
@@ -41,12 +42,12 @@ class Result(msgspec.Struct, frozen=True):
 def save(result: Result) -> None:
     FOLDER.mkdir(exist_ok=True)
     name = f"{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%S.%f}-{result.row}.json"
-    (FOLDER / name).write_bytes(msgspec.json.encode(result))
+    (FOLDER / name).write_text(json.dumps(msgspec.to_builtins(result)))  # keeps infinities
 
 
 def newest_first() -> list[Result]:
     files = sorted(FOLDER.glob("*.json"), reverse=True)
-    return [msgspec.json.decode(file.read_bytes(), type=Result) for file in files]
+    return [msgspec.convert(json.loads(file.read_text()), Result) for file in files]
 
 
 def describe_machine() -> str:

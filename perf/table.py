@@ -32,7 +32,7 @@ def markdown(measured: Sequence[Measured]) -> str:
                 "" if index else f"`{row.name}`",
                 figure.label,
                 *(cells.get(peer, "") for peer in peers),
-                "<br>".join(map(str, figure.targets)),
+                "<br>".join(dict.fromkeys(map(str, figure.targets))),
                 "<br>".join(_verdict(target, medians) for target in figure.targets),
             ]
             lines.append(line[: len(head)])

@@ -74,6 +74,7 @@ class Status(Struct, frozen=True, kw_only=True):
     uptime_s: float
     ready: bool
     flows: int
+    tasks: int = 0  # of trio; a count that keeps rising is a leak
     directory_version: int
     relays: tuple[RelayStatus, ...] = ()
     nodes: tuple[NodeStatus, ...] = ()

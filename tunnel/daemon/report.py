@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
+import trio
 from msgspec import structs
 
 from tunnel import __version__
@@ -53,6 +54,7 @@ class Reporter:
             uptime_s=round(time.monotonic() - self._started, 3),
             ready=ready,
             flows=self._switch.flow_count,
+            tasks=trio.lowlevel.current_statistics().tasks_living,
             directory_version=directory.version,
             relays=tuple(relays),
             nodes=tuple(
