@@ -67,6 +67,7 @@ class Relay:
         if self._accepting:
             self._entrances.apply(settings, self._registry.directory)
         self.settings = settings
+        self._registry.reserve(settings.own_ports)
         await self._registry.declare(settings.nodes, settings.relays)
 
     def not_ready(self) -> str | None:
