@@ -51,7 +51,7 @@ def test_a_node_is_invited_changed_revoked_and_released(relay):
     assert status == 1 and "no node 'a'" in line
 
 
-def test_a_revoked_node_stays_out_and_its_rebuild_gets_its_address(loopback, relay, expose):
+def test_a_revoked_node_stays_out_until_it_is_invited_again(loopback, relay, expose):
     agent = relay.join(loopback, *expose, name="a")
     address = relay.address_of("a", "echo")
     with loopback.connect(address) as connection:
@@ -64,26 +64,17 @@ def test_a_revoked_node_stays_out_and_its_rebuild_gets_its_address(loopback, rel
     relay.kill()
     relay.start()
     assert agent.start(wait=False).process.wait() == 1 and "revoked" in agent.log()
-    shutil.rmtree(agent.state)
     relay.join(loopback, *expose, name="a")
     assert relay.address_of("a", "echo") == address and reaches(relay, "a")
 
 
-def test_a_node_revoked_by_mistake_returns_with_a_new_token(loopback, relay, expose):
-    agent = relay.join(loopback, *expose, name="a")
-    relay.cli("revoke", "a")
-    agent.process.wait()
-    relay.join(loopback, *expose, name="a")
-    assert reaches(relay, "a")
-
-
 def test_a_rebuilt_node_displaces_the_machine_that_it_replaces(loopback, relay, expose):
     old = relay.join(loopback, *expose, name="a")
-    again = relay.invite("a")
+    address, again = relay.address_of("a", "echo"), relay.invite("a")
     assert reaches(relay, "a")
     Agent(loopback, "--join", again, *expose, state=loopback.folder / "rebuilt").start()
     assert old.process.wait() == 1
-    assert reaches(relay, "a")
+    assert relay.address_of("a", "echo") == address and reaches(relay, "a")
 
 
 def test_a_backup_of_a_running_relay_brings_its_agents_to_a_new_one(loopback, relay, expose):
@@ -115,7 +106,8 @@ def test_agents_follow_a_rotated_key_even_if_they_were_offline(loopback, relay, 
         assert echoes(connection)
     assert first != last == relay.status()["key"] == token.decode(relay.invite("new")).pin
     offline.start()
-    assert last in (offline.state / "enrolment.json").read_text()
+    enrolment = offline.state / "enrolment.json"
+    offline.process.wait_for(lambda: last in enrolment.read_text(), "the new key to be pinned")
     relay.kill()
     relay.start()
     Agent(loopback, "--join", unused, state=loopback.folder / "late").start()

@@ -195,3 +195,14 @@ async def test_a_registry_moves_to_etcd_and_back_with_a_rising_version(shared):
     async with shared.open(store=()) as registry:
         assert (registry.directory.nodes, registry.directory.relays) == (second.nodes, first.relays)
         assert first.version < second.version < registry.directory.version
+
+
+async def test_a_lost_key_is_replaced_by_way_of_sqlite(shared, tmp_path):
+    async with shared.open(2), shared.open(1) as one:
+        await enrol(one, "a")
+    await move_to_sqlite(shared.settings(), force=False)
+    async with shared.open(store=(), key=tmp_path / "new"):
+        pass
+    await move_to_etcd(shared.settings(), force=True)
+    async with shared.open(2, key=tmp_path / "new") as two:
+        assert ports(two, "a")["etcd-peer"] == 20000

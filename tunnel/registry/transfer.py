@@ -14,7 +14,7 @@ from tunnel.files import write_private
 from tunnel.identity import Identity
 from tunnel.registry.ledger import Ledger
 from tunnel.registry.limits import MAX_BACKUP_BYTES
-from tunnel.registry.relays import lineage
+from tunnel.registry.relays import lineage, stranger_among
 from tunnel.registry.sqlite import FILE_NAME, SqliteStore
 from tunnel.registry.store import FORMAT, Changes, check_format, fresh_revision, replace_all
 
@@ -95,7 +95,8 @@ async def move_to_etcd(settings: RelaySettings, *, force: bool) -> Ledger:
             )
         running = Ledger()  # relays that are already on the store stay registered
         for relay in there.relays.values():
-            running.put_relay(replace(relay, founded=ledger.founded))
+            if not stranger_among(ledger, relay.keys):
+                running.put_relay(replace(relay, founded=ledger.founded))
         records = running.export().records | source.records
         revision = await replace_all(store, Changes(source.revision, records))
     await local.overwrite(revision, records, whole=True, is_copy=True)
