@@ -70,11 +70,11 @@ def start(route: Route, mode: str, **options: float) -> Process:
     )
 
 
-def finish(process: Process, *, allow_errors: bool = False) -> Outcome:
+def finish(process: Process) -> Outcome:
     if process.wait(LONGEST_RUN):
         raise TunnelError(process.log().strip())
     outcome = msgspec.json.decode(process.log(), type=Outcome)
-    if outcome.errors and not allow_errors:
+    if outcome.errors:
         raise TunnelError(f"{outcome.errors} of {outcome.errors + outcome.count} requests failed")
     return outcome
 

@@ -78,7 +78,7 @@ def require_success(response: httpx.Response) -> httpx.Response:
     if response.is_success:
         return response
     response.read()
-    raise TunnelError(f"HTTP {response.status_code} {response.text[:_QUOTED_BODY].strip()}")
+    raise TunnelError(f"HTTP {response.status_code} {response.text[:_QUOTED_BODY]}".strip())
 
 
 def unreachable(site: Site, error: TunnelError) -> TunnelError:

@@ -1,7 +1,7 @@
 """The service that every agent answers itself, so that a link can be measured with no set-up.
 
-It echoes. A flow that opens with `SINK` or `SOURCE` gets that greeting echoed like anything
-else, and then turns into a one-way transfer.
+It echoes. A flow that opens with `SINK` gets that greeting echoed like anything else, and then
+turns into a one-way transfer.
 """
 
 import socket
@@ -9,8 +9,7 @@ import socket
 from tunnel.links.loop import Loop
 from tunnel.switch.bridge import reset
 
-SINK = b"\0tunnel: sink  \n"  # swallow the rest, and answer one byte for each RECEIPT_BYTES
-SOURCE = b"\0tunnel: source\n"  # send zeros until the client closes
+SINK = b"\0tunnel: sink\n"  # swallow the rest, and answer one byte for each RECEIPT_BYTES
 RECEIPT_BYTES = 16 * 1024
 _CHUNK = 64 * 1024  # one read, and so the most that a flow ever holds here
 
@@ -53,15 +52,11 @@ class _Responder:
             self._loop.watch(self._sock, None, None)
             reset(self._sock)
             return
-        if self._greeting == SOURCE and not self._unsent:
-            self._unsent = bytes(_CHUNK)
         self.wait()
 
     def _answer(self, received: bytes) -> bytes:
         greeting_part = received[: len(SINK) - len(self._greeting)]
         self._greeting += greeting_part
-        if self._greeting == SOURCE:
-            return greeting_part
         if self._greeting == SINK:
             swallowed = self._unreceipted + len(received) - len(greeting_part)
             receipts, self._unreceipted = divmod(swallowed, RECEIPT_BYTES)
