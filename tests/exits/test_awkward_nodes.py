@@ -37,7 +37,7 @@ def test_ordinary_user_reaches_into_a_namespace_of_its_own_also_after_it_is_made
 
     service.kill()
     assert greeting(relay.host, address) == ""
-    agent.process.wait_for_log("cannot enter network namespace service.pid")
+    agent.process.wait_for_log("cannot reach db: cannot enter network namespace")
 
     start_rootless_service(node, user, "second")
     wait_for(lambda: greeting(relay.host, address) == "second", "the new namespace")

@@ -1,5 +1,6 @@
 import socket
 
+import psutil
 import pytest
 
 from tests.entrances.clients import greet_on, read_line
@@ -153,3 +154,15 @@ def test_service_that_accepts_and_resets_is_not_dialled_again(node, monkeypatch,
             outcome = agent.dial("etcd-client")
             assert read_line(outcome) == "busy" if last_words else outcome.reason is Reason.RESET
             assert len(accepted) == dials
+
+
+def test_deleted_namespace_is_let_go_without_waiting_for_a_dial(lab, node):
+    inner, name = lab.unplugged_host("inner"), node.folder / "netns"
+    name.symlink_to(f"/proc/{inner.pid}/ns/net")
+    greet_on(inner, 10250, "kubelet")
+    before = set(psutil.Process().children())
+    with running_exits(node, netns=str(name)) as agent:
+        assert read_line(agent.dial("kubelet")) == "kubelet"
+        (visitor,) = set(psutil.Process().children()) - before
+        name.unlink()
+        wait_for(lambda: not visitor.is_running(), "the child inside it to end")

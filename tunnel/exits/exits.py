@@ -9,7 +9,7 @@ from tunnel.config.agent import AgentSettings, Exposed
 from tunnel.events import Events
 from tunnel.exits import responder
 from tunnel.exits.exit import Done, ServiceExit, Surroundings
-from tunnel.exits.namespace import Namespace, OtherNamespace
+from tunnel.exits.namespace import Namespace, NamespaceError, OtherNamespace
 from tunnel.exits.route import describe
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import RESPONDER, Role
@@ -75,6 +75,16 @@ class Exits:
         self._netns = netns
         self._namespace = OtherNamespace(netns, self._around.nursery) if netns else Namespace()
         self._exits = {}
+        if netns:
+            self._around.nursery.start_soon(self._enter_early, self._namespace)
+
+    async def _enter_early(self, namespace: Namespace) -> None:
+        """So that a mistake shows at the start, and the first dial does not wait."""
+        try:
+            await namespace.addresses()
+        except (NamespaceError, OSError) as error:
+            message = f"{error}. The agent tries again at each connection"
+            self._around.events.warn("netns_unavailable", message)
 
     def _responder(self) -> socket.socket | Refused:
         try:
