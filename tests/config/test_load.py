@@ -136,6 +136,7 @@ def test_declared_nodes_share_nothing(refusal, second, says):
         (AgentSettings, {"expose": ["kubelet", "kubelet=h:1"]}, "kubelet is exposed 2 times"),
         (AgentSettings, {"expose": ["kublet"]}, "did you mean kubelet?"),
         (AgentSettings, {"expose": ["all=h:1-65535"]}, "an agent exposes at most"),
+        (AgentSettings, {"expose": ["n" * 200 + "=h:1-2000"]}, "shorten their names"),
         (AgentSettings, {"name": ["a"]}, "--name: a declared node needs relay and relay-key"),
         (AgentSettings, {"name": ["a"], "join": ["t"]}, "one or the other"),
     ],

@@ -4,9 +4,10 @@ import json
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.configs.base_image import inside, lay_out_base, locked_wheels
+from tests.configs.base_image import lay_out_base, locked_wheels
 from tests.lab import programs
 from tests.lab.lab import Lab
 
@@ -14,6 +15,14 @@ pytestmark = pytest.mark.lab
 
 BUILD_SECONDS = 240
 USER = 65532
+READ_ONLY_ROOT = """
+mount --mkdir --bind -o ro "$1" root
+mount --rbind /proc root/proc
+mount --rbind /dev root/dev
+mount --bind "$2" root/var/lib/tunnel
+shift 2
+exec chroot "$@"
+"""
 
 
 class Buildah:
@@ -40,28 +49,34 @@ class Buildah:
     def files_of(self, container):
         return Path(f"/proc/{self.host.pid}/root{self('mount', container)}")
 
-    def make_read_only(self, container):
-        for mount_point in ("run/.containerenv", "etc/hosts", "etc/hostname", "etc/resolv.conf"):
-            inside(self.files_of(container), Path("/", mount_point)).touch()
-        root = self("mount", container)
-        self.host.run("mount", "--bind", "-o", "ro", root, root)
+    def run(self, state, *argv):
+        """Run in the container, with the host's folder `state` as its volume."""
+        volume = f"--volume={self._volume(state)}:/var/lib/tunnel"
+        return self("run", "--isolation=chroot", "--cap-drop=all", volume, "container", "--", *argv)
 
-    def in_container(self, state, *argv):
-        """The command line that runs `argv` with the host's folder `state` as its volume."""
+    def start_read_only(self, state, *arguments):
+        """Start the image's entry point, as its user, on a root that `buildah run` cannot give."""
+        image = json.loads(self("inspect", "--type=image", "localhost/tunnel"))["OCIv1"]["config"]
+        return self.host.start(
+            *("unshare", "--mount", "sh", "-ec", READ_ONLY_ROOT, "sh", self("mount", "container")),
+            *(self._volume(state), f"--userspec={image['User']}", "root", "/bin/env", "-i"),
+            *(*image["Env"], *image["Entrypoint"], *arguments),
+            name=state,
+        )
+
+    def _volume(self, state):
         folder = self.host.folder / state
         folder.mkdir(mode=0o700, exist_ok=True)
         os.chown(folder, USER, USER)
-        options = ["--isolation=chroot", "--cap-drop=all", f"--volume={folder}:/var/lib/tunnel"]
-        return [*self.command, "run", *options, "container", "--", *argv]
-
-    def run(self, state, *argv, check=True):
-        return self.host.run(*self.in_container(state, *argv), check=check)
+        return folder
 
 
 @pytest.fixture(scope="module")
 def buildah():
     with Lab() as lab:
         buildah = Buildah(lab.unplugged_host("builder"))
+        if Path("/proc/self/uid_map").read_text().split()[2] == "1":
+            pytest.skip("this user namespace has no user but root")
         base = buildah("from", "scratch")
         lay_out_base(buildah.files_of(base))
         buildah("config", "--env=PATH=/bin", base)
@@ -72,31 +87,27 @@ def buildah():
             *(f"--volume={locked_wheels()}:/index:ro", "--tag=localhost/tunnel", Path.cwd()),
         )
         buildah("from", "--pull-never", "--name=container", "localhost/tunnel")
-        buildah.make_read_only("container")
         yield buildah
 
 
 def test_the_image_carries_a_flow_as_an_ordinary_user_on_a_read_only_root(buildah):
     """One test, because a build is slow and tests are spread over processes."""
     host = buildah.host
-    config = json.loads(buildah("inspect", "--type=image", "localhost/tunnel"))["OCIv1"]["config"]
-    assert config["Entrypoint"] == ["tunnel"]
-    assert buildah.run("relay", "id", "-u").stdout.strip() == str(USER)
-    assert "Read-only" in buildah.run("relay", "touch", "/tmp/x", check=False).stderr
+    assert buildah.run("relay", "id", "-u") == str(USER)
     installed = {
         each.name for each in buildah.files_of("container").glob("opt/tunnel/lib/*/site-packages/*")
     }
     assert {"tunnel", "aioquic"} <= installed
     assert not installed & {"pytest", "mypy", "hatchling", "pip", "matplotlib"}
 
-    relay = host.start(*buildah.in_container("relay", "tunnel", "relay", "--public=127.0.0.1"))
+    relay = buildah.start_read_only("relay", "relay", "--public=127.0.0.1")
     relay.wait_for((host.folder / "relay/admin.sock").exists, "the admin socket")
-    token = buildah.run("relay", "tunnel", "invite", "a", "--role=worker").stdout.strip()
+    token = buildah.run("relay", "tunnel", "invite", "a", "--role=worker")
     service = host.listen(10250, "127.0.0.1")
-    agent = host.start(*buildah.in_container("agent", "tunnel", "agent", f"--join={token}"))
+    agent = buildah.start_read_only("agent", "agent", f"--join={token}")
 
     def online_node():
-        [node] = json.loads(buildah.run("relay", "tunnel", "status", "--json").stdout)["nodes"]
+        [node] = json.loads(buildah.run("relay", "tunnel", "status", "--json"))["nodes"]
         return node["online"] and node
 
     address = agent.wait_for(online_node, "the agent's link")["services"]["kubelet"]["address"]
@@ -104,3 +115,7 @@ def test_the_image_carries_a_flow_as_an_ordinary_user_on_a_read_only_root(builda
     with service.accept()[0] as accepted:
         accepted.settimeout(service.gettimeout())
         assert accepted.recv(5) == b"hello"
+    for daemon in (relay, agent):
+        assert os.statvfs(f"/proc/{daemon.pid}/root").f_flag & os.ST_RDONLY
+        assert psutil.Process(daemon.pid).uids().effective == USER
+        assert daemon.stop() == 0

@@ -25,8 +25,10 @@ from tunnel.config.values import (
     parse_target,
 )
 from tunnel.errors import UsageError
+from tunnel.limits import MAX_CHUNK
 from tunnel.protocol.directory import BUILT_IN_PORTS, Target
 
+_BYTES_BESIDE_NAME = 5  # on the wire: its length and its port
 _TOO_MANY = f"an agent exposes at most {MAX_EXPOSED} services; name fewer ports"
 
 
@@ -64,6 +66,8 @@ def _collect_exposed(groups: Sequence[tuple[Exposed, ...]]) -> tuple[Exposed, ..
         raise UsageError("is empty; name a service, or remove the key to expose the role's own")
     if len(services) > MAX_EXPOSED:
         raise UsageError(_TOO_MANY)
+    if sum(len(service.name) + _BYTES_BESIDE_NAME for service in services) > MAX_CHUNK:
+        raise UsageError("these services do not fit in one offer to a relay; shorten their names")
     name, count = Counter(service.name for service in services).most_common(1)[0]
     if count > 1:
         raise UsageError(f"{name} is exposed {count} times; keep one")
