@@ -34,7 +34,7 @@ def _plain(value: object) -> Any:
         case Forward(address, targets):
             return f"{address}={','.join(map(str, targets))}"
         case (Node(), *_):
-            return {node.name: _declaration(node) for node in value}
+            return {node.name: _declaration(node) for node in value if isinstance(node, Node)}
         case tuple():
             return [_plain(item) for item in value]
     return str(value)
