@@ -73,9 +73,10 @@ async def test_an_oversized_or_unfinished_request_is_cut_off(
         assert answer in await stream.receive_some()
 
 
-async def test_a_fault_in_one_handler_leaves_the_server_running(tmp_path):
+@pytest.mark.parametrize("result", [lambda: {}["oops"], lambda: "\udc80"], ids=["bug", "not-utf-8"])
+async def test_a_fault_in_one_handler_leaves_the_server_running(tmp_path, result):
     async def faulty(_request):
-        raise KeyError("oops")
+        return result()
 
     async with serving(tmp_path, {GetStatus: faulty}):
         with pytest.raises(TunnelError, match="GetStatus failed"):

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tunnel.errors import TunnelError, UsageError
+from tunnel.printable import printable
 from tunnel.protocol.directory import Target
 from tunnel.protocol.reasons import Reason, Refused
 
@@ -69,7 +70,8 @@ def encode_reply(result: object) -> bytes:
 
 def encode_failure(error: TunnelError) -> bytes:
     reason = error.reason if isinstance(error, Refused) else None
-    return _line(_Reply(failure=_Failure(str(error), isinstance(error, UsageError), reason)))
+    message = printable(str(error))  # it may name a file whose name is not UTF-8
+    return _line(_Reply(failure=_Failure(message, isinstance(error, UsageError), reason)))
 
 
 def decode_reply(line: bytes, kind: type[T]) -> T:

@@ -56,23 +56,26 @@ async def serve_admin(listener: socket.socket, handlers: Handlers, events: Event
     await trio.serve_listeners(answer, [trio.SocketListener(accepting)])
 
 
-async def _handle(stream: trio.SocketStream, handlers: Handlers, events: Events) -> object:
+async def _handle(
+    stream: trio.SocketStream, handlers: Handlers, events: Events
+) -> bytes | socket.socket:
     try:
         request = decode_request(await _read_line(stream), handlers)
     except UsageError as error:
         events.info("admin_refused", str(error))
-        return error
+        return encode_failure(error)
     command = type(request).__name__
     try:
         with trio.move_on_after(HANDLER_SECONDS):
-            return await handlers[type(request)](request)
-        return TunnelError(f"{command} took over {HANDLER_SECONDS:.0f} s; see the process's log")
+            result = await handlers[type(request)](request)
+            return result if isinstance(result, socket.socket) else encode_reply(result)
+        raise TunnelError(f"{command} took over {HANDLER_SECONDS:.0f} s; see the process's log")
     except TunnelError as error:
-        return error
+        return encode_failure(error)
     except Exception as error:  # a fault in one command must not cut the cluster's flows
-        message = f"{command} failed ({error!r})"
+        message = f"{command} failed ({type(error).__name__}: {error})"
         events.warn("admin_failed", message)
-        return TunnelError(message)
+        return encode_failure(TunnelError(message))
 
 
 async def _read_line(stream: trio.SocketStream) -> bytes:
@@ -87,13 +90,11 @@ async def _read_line(stream: trio.SocketStream) -> bytes:
     raise UsageError(f"the request was not a whole line within {TRANSFER_SECONDS:.0f} s")
 
 
-async def _send(stream: trio.SocketStream, result: object) -> None:
+async def _send(stream: trio.SocketStream, reply: bytes | socket.socket) -> None:
     with trio.move_on_after(TRANSFER_SECONDS):
-        if isinstance(result, socket.socket):
-            with result:
-                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [result.fileno()]))
-                await stream.socket.sendmsg([encode_reply(None)], [rights])
-        elif isinstance(result, TunnelError):
-            await stream.send_all(encode_failure(result))
-        else:
-            await stream.send_all(encode_reply(result))
+        if isinstance(reply, bytes):
+            await stream.send_all(reply)
+            return
+        with reply:
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [reply.fileno()]))
+            await stream.socket.sendmsg([encode_reply(None)], [rights])

@@ -159,7 +159,7 @@ class _Process(Generic[S]):
             systemd.notify_reloading()
             try:
                 await self._reload(daemon)
-            except TunnelError as error:
+            except Exception as error:  # not even a fault of ours should turn a reload into an exit
                 self._events.warn("reload_failed", f"{error}; the running config stays in force")
             systemd.notify("READY=1")
 
@@ -174,7 +174,7 @@ class _Process(Generic[S]):
         settings = structs.replace(new, **kept)
         try:
             await daemon.apply(settings)
-        except TunnelError:
+        except Exception:
             await daemon.apply(old)
             raise
         self._log.configure(settings.log_format, settings.log_level)
