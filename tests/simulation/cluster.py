@@ -114,6 +114,7 @@ class Agent:
     def __init__(self, cluster, name, transport):
         self.cluster, self.name, self.transport = cluster, name, transport
         self.identity = cluster.new_identity()
+        self.may_be_unaware_until = 0.0
         rng = cluster.clock.rng
         self.lines = {
             each: Line(cluster.clock, rng.uniform(0.001, 0.05)) for each in cluster.relays

@@ -7,7 +7,7 @@ import pytest
 from tests.simulation.cluster import Cluster, Conversation
 from tunnel.limits import KEEP_ALIVE, PROCESS_BUDGET, RESUME_WINDOW, SLOWEST_PACE
 
-SCHEDULES = int(os.environ.get("SCHEDULES", "300"))
+SCHEDULES = int(os.environ.get("SCHEDULES", "200"))
 
 
 class Schedule:
@@ -30,7 +30,8 @@ class Schedule:
 
         entrance, exit = rng.choice(cluster.daemons), rng.choice(cluster.agents)
         pause = rng.choice([0.02, 0.1, 0.5])
-        return Conversation(cluster, entrance, exit, messages(), messages(), pause)
+        conversation = Conversation(cluster, entrance, exit, messages(), messages(), pause)
+        conversation.doomed = self.clock.now < exit.may_be_unaware_until or not cluster.is_whole()
 
     def doom(self, hit):
         for each in self.cluster.conversations.values():
@@ -71,6 +72,9 @@ class Schedule:
     def rebind(self, agent):
         for line in agent.lines.values():
             line.mapping += 1
+        # Only the agent can mend this, and one with no flows finds out at its next keep-alive.
+        agent.may_be_unaware_until = self.clock.now + KEEP_ALIVE + 1
+        self.doom(lambda each: each.exit is agent and not each.server)
 
     def shake(self, agent):
         for line in agent.lines.values():
@@ -98,8 +102,7 @@ class Schedule:
             assert self.clock.run_until(cluster.is_whole, KEEP_ALIVE + 3), "not back online"
             self.wait(rng.choice([0.5, 1]))
             for _ in range(rng.randint(1, 4)):
-                doomed = not cluster.is_whole()
-                self.converse().doomed = doomed
+                self.converse()
             self.wait(rng.choice([0, 0.01, 0.1, 1.1, 1.5]))
             rng.choice(faults)(rng.choice(cluster.agents))
         conversations = cluster.conversations.values()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
 from aioquic.quic import events
 from aioquic.quic.connection import QuicConnection as Engine
@@ -80,8 +81,10 @@ class QuicConnection(Connection):
                 self.remote = of_socket(self._name)
             self._flush_soon()
             self._handle_events()
-            if self._engine.is_closing():
-                raise ConnectionError("closed by the other end")
+            if self._engine.is_closing():  # skip the closing period, after which it says why
+                self._transmit()
+                self._engine.handle_timer(inf)
+                self._handle_events()
         except Exception as error:
             self.fail(error)
 
@@ -119,8 +122,10 @@ class QuicConnection(Connection):
                 case events.ConnectionIdRetired(connection_id=retired):
                     self._ids.discard(retired)
                     self._routes.pop(retired, None)
-                case events.ConnectionTerminated(reason_phrase=phrase):
-                    raise ConnectionError(phrase or "closed by the other end")
+                case events.ConnectionTerminated(error_code=0):
+                    raise ConnectionError("closed by the other end")
+                case events.ConnectionTerminated(error_code=code, reason_phrase=phrase):
+                    raise ConnectionError(f"QUIC error {code:#x} {phrase[:200]}".strip())
                 case events.StreamReset() | events.StopSendingReceived():
                     raise ProtocolError("a stream was reset")
 

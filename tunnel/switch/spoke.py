@@ -116,6 +116,12 @@ class Spoke:
     def is_shunned(self, peer: Peer) -> bool:
         return self.switch.loop.now < self._shunned_until.get(peer.name, -inf)
 
+    def probe_relays(self) -> None:
+        """What silenced one link may have cut the idle ones too, just as they are needed."""
+        for uplink in self.uplinks.values():
+            if uplink.link and uplink.link.healthy:
+                uplink.link.probe()
+
     def on_welcome(self) -> None:
         self.caller.secret = b""
         self._store()

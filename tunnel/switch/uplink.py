@@ -42,6 +42,8 @@ class UplinkHolder(Protocol):
 
     def on_forwarded(self, link: Link, frame: Frame) -> None: ...
 
+    def probe_relays(self) -> None: ...
+
     def on_welcome(self) -> None: ...
 
     def on_directory(self) -> None: ...
@@ -176,6 +178,8 @@ class Uplink:
         fitness, (old_fitness, old_rtt) = (link.healthy, link.has_tls), self._routed
         if fitness != old_fitness or is_other_rtt(old_rtt, link.rtt):
             self._routed = fitness, link.rtt
+            if old_fitness[0] and not link.healthy:
+                self._spoke.probe_relays()
             self._spoke.reroute()
         self._announce()
 
