@@ -15,7 +15,7 @@ from msgspec import Struct
 from perf.row import Figure, Row, Target, Trial
 from tests.lab.echo import echoes
 from tests.lab.hosts import Host
-from tests.lab.testbed import ECHO_PORT, Testbed, logged
+from tests.lab.testbed import ECHO_PORT, Testbed
 from tunnel.demo.daemons import Agent, Daemon
 from tunnel.switch.bridge import reset
 
@@ -54,7 +54,7 @@ def soak(trial: Trial) -> tuple[float, ...]:
         struck,
         sum(outcomes),
         lost,
-        sum(len(logged(daemon, "log", "protocol_violation")) for daemon in bed.daemons),
+        len(bed.internal_errors()),
         max(last.megabytes - first.megabytes for first, last in pairs),
         max(last.tasks - first.tasks for first, last in pairs),
         max(last.descriptors - first.descriptors for first, last in pairs),

@@ -71,7 +71,7 @@ def _blackout(seconds: float, bed: Testbed) -> float:
 def _udp_comes_and_goes(bed: Testbed) -> None:
     with bed.site.block_udp():
         time.sleep(3)
-    if hasattr(bed, "a"):
+    if bed.daemons:  # ssh has none
         bed.wait_for_transport("quic", timeout=60)
 
 

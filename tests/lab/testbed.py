@@ -29,6 +29,7 @@ class Testbed:
         self.site, self._other_site = lab.hidden_host("a"), lab.hidden_host("b")
         self.site.shape(rtt_ms=rtt_ms)
         self.services = [EchoService(host, ECHO_PORT) for host in (self.site, self._other_site)]
+        self.daemons = ()
 
     def start(self, *agent_flags, relay_env=None, agent_env=None):
         def join(host, other, *flags, env=None):
@@ -86,6 +87,9 @@ class Testbed:
 
     def wait_for_lanes(self, count):
         self.a.wait_until(lambda _: self.uplink()["lanes"] >= count, f"{count} lanes")
+
+    def internal_errors(self):
+        return [each for d in self.daemons for each in logged(d, "log", "protocol_violation")]
 
     def wait_until_no_flows(self):
         for daemon in self.daemons:
