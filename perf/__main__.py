@@ -1,11 +1,13 @@
 """`python -m perf`: measures rows, each peer in turn, and holds them to their targets."""
 
+import compileall
 import subprocess
 import sys
 import time
 
 import click
 
+import tunnel
 from perf import results, table
 from perf.row import Row, Trial, spell
 from perf.rows import ROWS
@@ -44,6 +46,7 @@ def main(
     if unknown := wanted - known:
         raise click.UsageError(f"no peer {min(unknown)!r} here; use {', '.join(sorted(known))}")
 
+    compileall.compile_dir(tunnel.__path__[0], quiet=1)  # as installing it would
     measured = [
         (row, _measure(row, chosen, repeats, quick, logs))
         for row in rows

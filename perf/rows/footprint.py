@@ -29,7 +29,7 @@ def _megabytes(*processes: Process) -> float:
 
 
 def _idle_core_percent(process: Process, trial: Trial) -> float:
-    time.sleep(trial.seconds(_SETTLING))
+    time.sleep(_SETTLING)
     return psutil.Process(process.pid).cpu_percent(trial.seconds(_IDLE_PROBE_INTERVAL))
 
 
