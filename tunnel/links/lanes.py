@@ -17,6 +17,8 @@ HEAVY = 64 * KIB  # in a period: 1 Mbit/s, or 200 frames a second
 LARGE = 8 * KIB  # one such frame could hold up a heartbeat
 BULKY = 1 * KIB  # a heavy flow with frames of this size needs a lane; with smaller it is chatty
 BUSY = 600  # frames in a period, of all quiet flows together
+# Within one site QUIC's own cost would double the round trip, and there is no loss to speak of.
+NEARBY = 0.001
 
 
 class Lanes:
@@ -50,7 +52,9 @@ class Lanes:
             bound = self._bound[key] = self._emptiest() if size >= BULKY else self._shared
             return bound
         self._quiet_frames += 1
-        return self._shared if self._was_busy or self._quiet_frames > BUSY else self.main
+        if self._was_busy or self._quiet_frames > BUSY or self._shared.liveness.rtt < NEARBY:
+            return self._shared
+        return self.main
 
     def _emptiest(self) -> Connection:
         assert self._shared

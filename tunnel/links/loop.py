@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import trio
 
+from tunnel.limits import MIB
 from tunnel.links.timers import Callback, Scheduler
 
 Result = TypeVar("Result")
@@ -27,6 +28,9 @@ class Loop(Scheduler):
         self._epoll = select.epoll()
         self._watched: dict[int, tuple[Callback | None, Callback | None, Callback | None]] = {}
         self._dropped: set[int] = set()
+        # Once glibc has freed a block this large, it serves smaller ones from its heap. Otherwise
+        # it would map, fault in and unmap the buffer of every large read.
+        bytes(4 * MIB)
 
     def watch(
         self,

@@ -22,6 +22,7 @@ _RECORD_HEADER = 0x17_0303_0000  # application data, and a length to be added
 _READ = MAX_CHUNK + _RECORD
 # Fits the smallest MTU of IPv6, so a path that silently drops large packets cannot stall a lane.
 _SEGMENT = 1220
+_PARTIAL_WRITES = 0x1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE
 _UNSENT = 2 * MAX_CHUNK
 
 
@@ -42,6 +43,7 @@ def _context() -> SSL.Context:
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_3_VERSION)
     context.set_tls13_ciphersuites(b"TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256")
+    context.clear_mode(_PARTIAL_WRITES)  # one call then seals any number of records
     context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
     return context
 
@@ -177,10 +179,7 @@ class TlsConnection(Connection):
                 size += len(batch[-1])
             data = b"".join(batch)
         self.backlog -= size
-        if size <= _RECORD:
-            self._tls.send(data)
-        else:
-            self._tls.sendall(data)
+        self._tls.send(data)
         return self._tls.bio_read(size + (size >> 8) + KIB)
 
     def _let_go(self) -> None:
