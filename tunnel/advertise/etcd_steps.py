@@ -106,10 +106,9 @@ def promote(name: str, client: Client) -> Step:
 
 
 def update(name: str, peer_urls: Sequence[str], client: Client) -> Step:
-    probes = [
-        shlex.join(["curl", "-fsS", "-m", "5", *client.tls_flags(), f"{url}/version"])
-        for url in peer_urls
-    ]
+    # The peer port takes HTTP/2 for gRPC.
+    curl = ["curl", "-fsS", "-m", "5", "--http1.1", *client.tls_flags()]
+    probes = [shlex.join([*curl, f"{url}/version"]) for url in peer_urls]
     flag = shlex.quote(f"--peer-urls={','.join(peer_urls)}")
     command = " &&\n  ".join([*probes, f"cluster member update {_member_id(name)} {flag}"])
     return Step(
