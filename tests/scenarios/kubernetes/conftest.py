@@ -93,6 +93,12 @@ class Cluster:
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def module_lab():
+    """Apart from what is built in it, so that a failure to build still shows the logs."""
     with Lab() as lab:
-        yield Cluster(lab)
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def cluster(module_lab):
+    return Cluster(module_lab)

@@ -27,8 +27,8 @@ pytestmark = [pytest.mark.lab, pytest.mark.heavy, pytest.mark.timeout(600)]
 VERSION = "v1.33.0"
 CONTROL_PLANE = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 KUBEADM_SECONDS = 150
-# A lab machine has no init system, /boot or iptables, and shares its processors.
-NOT_CHECKED = "--ignore-preflight-errors=SystemVerification,NumCPU,Mem,Swap,Service-Kubelet"
+# The kubelet is newer than VERSION, and the machine may be small or lack its kernel's /boot.
+NOT_CHECKED = "--ignore-preflight-errors=KubeletVersion,SystemVerification,NumCPU,Mem,Swap"
 
 
 class Kubeadm:
@@ -115,12 +115,13 @@ class Kubeadm:
 
 @pytest.fixture(scope="class")
 def kubeadm(request):
-    with Lab() as lab:
-        kubeadm = Kubeadm(lab, request.cls.via)
-        kubeadm.init("cp-1")
-        for name in request.cls.joining:
-            kubeadm.join_control_plane(name)
-        yield kubeadm
+    lab = Lab()
+    request.addfinalizer(lab.cleanup.close)  # after a failure's report, which shows the logs
+    kubeadm = Kubeadm(lab, request.cls.via)
+    kubeadm.init("cp-1")
+    for name in request.cls.joining:
+        kubeadm.join_control_plane(name)
+    return kubeadm
 
 
 class TestThroughTheProxy:

@@ -5,7 +5,6 @@ import pytest
 from tests.lab.advice import found_cluster
 from tests.lab.echo import echoes, serve_echo
 from tests.lab.etcd import WriteLoad
-from tests.lab.lab import Lab
 from tunnel.demo.processes import wait_for
 
 pytestmark = [pytest.mark.lab, pytest.mark.heavy]
@@ -14,12 +13,12 @@ STREAMS_PER_MEMBER = 8  # four with each of two peers
 
 
 @pytest.fixture(scope="module")
-def mesh():
+def mesh(module_lab):
     """The agents use no direct path, so every byte crosses the relay."""
-    with Lab() as lab:
-        relay = lab.relay()
-        agents = [relay.join(lab.hidden_host(name), "--mesh", "--no-direct") for name in "abc"]
-        yield lab, relay, found_cluster(agents, "--via=mesh", "--no-tls")
+    lab = module_lab
+    relay = lab.relay()
+    agents = [relay.join(lab.hidden_host(name), "--mesh", "--no-direct") for name in "abc"]
+    return lab, relay, found_cluster(agents, "--via=mesh", "--no-tls")
 
 
 def test_a_capture_on_the_internet_shows_none_of_its_keys(mesh):
