@@ -19,6 +19,7 @@ from tunnel.errors import UsageError
 from tunnel.protocol.directory import Directory, Node, Role
 
 PATCHES = "/etc/kubernetes/tunnel/patches"
+_PROBES = ("livenessProbe", "readinessProbe", "startupProbe")
 _KUBELET_NOTE = "The kubelet's flags go into KUBELET_EXTRA_ARGS. It gets no HTTPS_PROXY."
 _JOIN_NOTE = "Add the credentials that `kubeadm token create --print-join-command` gives to join."
 
@@ -117,6 +118,9 @@ def _apiserver_patches(node_ip: str, socket: str) -> dict[str, str]:
         volumeMounts=[
             {"name": name, "mountPath": path, "readOnly": True} for name, path, _ in mounted
         ],
+        # kubeadm probes the advertised address, which may be the relay's. An outage there must
+        # not restart the API server.
+        **{probe: {"httpGet": {"host": node_ip}} for probe in _PROBES},
     )
     pod["spec"]["volumes"] = [
         {"name": name, "hostPath": {"path": path, "type": kind}} for name, path, kind in mounted

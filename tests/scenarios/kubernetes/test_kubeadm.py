@@ -103,6 +103,10 @@ class Kubeadm:
         kubeadm = self.start(name, recipe, "join", *self.credentials, *self.certificate_key)
         self.finish(name, recipe, kubeadm)
 
+    def container(self, name, program):
+        manifest = self.machines[name].read(f"/etc/kubernetes/manifests/{program}.yaml")
+        return yaml.safe_load(manifest)["spec"]["containers"][0]
+
     def etcdctl(self, name, *arguments):
         pki = "/etc/kubernetes/pki/etcd"
         tls = (f"--cacert={pki}/ca.crt", f"--cert={pki}/peer.crt", f"--key={pki}/peer.key")
@@ -137,9 +141,8 @@ class TestThroughTheProxy:
 
     def test_the_apiserver_does_not_inherit_the_proxy_of_kubeadm_join(self, kubeadm):
         def proxy_of(program):
-            manifest = kubeadm.machines["cp-2"].read(f"/etc/kubernetes/manifests/{program}.yaml")
-            (container,) = yaml.safe_load(manifest)["spec"]["containers"]
-            return [each.get("value") for each in container["env"] if each["name"] == "HTTPS_PROXY"]
+            env = kubeadm.container("cp-2", program)["env"]
+            return [each.get("value") for each in env if each["name"] == "HTTPS_PROXY"]
 
         assert proxy_of("etcd") == ["http://127.0.0.1:3128"]
         assert not any(proxy_of("kube-apiserver"))
@@ -171,3 +174,8 @@ class TestWithAnIpPerNodeOnTheRelay:
             for name in ("cp-1", "cp-2")
         }
         assert kubeadm.etcdctl("cp-1", "get", "written-on", "--print-value-only") == "cp-2\n"
+
+    def test_the_kubelet_probes_its_apiserver_without_the_relay(self, kubeadm):
+        probe = kubeadm.container("cp-2", "kube-apiserver")["livenessProbe"]["httpGet"]
+
+        assert (probe["host"], probe["path"]) == ("192.168.2.10", "/livez")
