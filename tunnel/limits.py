@@ -15,8 +15,10 @@ FIRST_WINDOW = 64 * KIB  # both ends assume it, so a new flow sends without aski
 MAX_WINDOW = 16 * MIB  # fills 600 Mbit/s at 100 ms
 PEER_BUDGET = 128 * MIB  # what all of one node's windows may grow by
 PROCESS_BUDGET = 512 * MIB
-MAX_EARLY_FRAMES = 4096  # each costs memory beyond its bytes
+MAX_EARLY_FRAMES = 4096
+FRAME_UPKEEP = 64  # a flow holds one frame for this much of its window: each costs memory by itself
 MAX_FLOWS = 16_384  # to and from one node; a large control plane holds a few thousand
+MAX_WORKER_FLOWS = 2048  # a worker opens none beyond these: each may hold two first windows
 SWEEP = 0.1  # how long an ACK may wait for data to ride with
 FIRST_SYNC = 0.6  # a sweep and a long round trip; known losses do not wait for it
 LAST_SYNC = 8.0
@@ -34,10 +36,16 @@ GIVE_UP_AFTER = 30.0  # on a connection that answers no probe
 # Links
 MAX_LANES = 8
 MAX_CONNECTIONS = 32  # of one link: its lanes, and dials that crossed
+MAX_QUIC_CONNECTIONS = 4  # among them; each can hold a partial frame on every stream
 LANE_IDLE = 30.0
 QUEUE_CAP = 32 * MIB  # two full windows; past it DATA is dropped, and sent again later
 MAX_STREAMS = 102  # aioquic lets a peer open 128
 PENALTY = 10.0  # how long a node that broke the protocol is kept out
+
+# Services
+MAX_SERVICES = 4096  # of one node; each takes a port on every relay, and NodePorts are 2,768
+OFFER_BURST = 10  # changes of a node's services that count at once
+OFFER_PACE = 5.0  # between later ones, since each sends the directory to every member
 
 # Dialling
 HANDSHAKE_TIMEOUT = 5.0
@@ -47,7 +55,10 @@ SLOWEST_PACE = 15.0  # for a transport that is blocked while the other works
 HEAD_START = 0.2  # of QUIC over TLS, and of one address over the next
 
 # Strangers
-MAX_HANDSHAKES = 512  # at once; the oldest from the busiest source makes room
+MAX_HANDSHAKES = 512  # over TLS, at once; the oldest from the busiest source makes room
+MAX_QUIC_HANDSHAKES = 128  # fewer, since a few datagrams can make aioquic hold a megabyte or two
+MAX_JOINS = 512  # waiting for the registry's store
+SPARE_DESCRIPTORS = 64  # that no client gets, so that links, joins and commands go on
 RETRY_ABOVE = 64  # handshakes; then a QUIC dialler must first prove its address
 QUIC_HANDSHAKES_PER_SECOND = 120  # each takes some milliseconds from the open flows
 MAX_HANDSHAKE_BYTES = 64 * KIB  # on the wire, with retransmissions

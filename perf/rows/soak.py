@@ -17,7 +17,7 @@ from tests.lab.echo import echoes
 from tests.lab.hosts import Host
 from tests.lab.testbed import ECHO_PORT, Testbed
 from tunnel.demo.daemons import Agent, Daemon
-from tunnel.switch.bridge import reset
+from tunnel.links.listening import reset
 
 _ROUNDS = 3  # the first warms allocators and caches up; growth counts from its end
 _ROUND_SECONDS = 300

@@ -32,6 +32,7 @@ DIGEST = "ab" * 32
         (endpoints.parse_proxy, "unix:///run/p.sock", UnixAddress("/run/p.sock")),
         (endpoints.parse_proxy, "[::1]:3128", Address("::1", 3128)),
         (endpoints.parse_store_url, "HTTPS://Store:2379/", "https://store:2379"),
+        (endpoints.parse_store_url, "http://[::1]:2379", "http://[::1]:2379"),
     ],
 )
 def test_a_spelling_gives_its_value(parse, text, value):
@@ -62,6 +63,8 @@ def test_a_spelling_gives_its_value(parse, text, value):
         (endpoints.parse_proxy, "gateway:3128", "other hosts could use"),
         (endpoints.parse_source, "10.0.0.5/8", "10.0.0.0/8 for the network"),
         (endpoints.parse_store_url, "store:2379", "https://HOST:PORT"),
+        (endpoints.parse_store_url, "http://10.0.0.1:2379", "only for loopback"),
+        (endpoints.parse_store_url, "HTTP://127.0.0.1.example:2379", "only for loopback"),
     ],
 )
 def test_a_wrong_value_is_refused_with_its_cause(parse, text, says):

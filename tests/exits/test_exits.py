@@ -10,9 +10,9 @@ from tunnel.address import Address, UnixAddress
 from tunnel.config.agent import Forward
 from tunnel.demo.processes import wait_for
 from tunnel.exits import limits, route
+from tunnel.links.listening import reset
 from tunnel.protocol.directory import RESPONDER, Role, Target
 from tunnel.protocol.reasons import Reason
-from tunnel.switch.bridge import reset
 
 LAN = "192.168.1.10"
 WEB = {"web": Address("127.0.0.1", 8080)}

@@ -89,7 +89,9 @@ class Testbed:
         self.a.wait_until(lambda _: self.uplink()["lanes"] >= count, f"{count} lanes")
 
     def internal_errors(self):
-        return [each for d in self.daemons for each in logged(d, "log", "protocol_violation")]
+        return [
+            each for d in self.daemons for each in logged(d, "internal_error", "protocol_violation")
+        ]
 
     def wait_until_no_flows(self):
         for daemon in self.daemons:

@@ -3,8 +3,8 @@ import trio
 
 from tests.registry.sites import enrol, invite, ports, until
 from tunnel.errors import TunnelError
+from tunnel.limits import MAX_SERVICES
 from tunnel.protocol.directory import Role
-from tunnel.registry.limits import MAX_SERVICES
 
 
 def services(prefix, count):

@@ -12,7 +12,6 @@ from tunnel.address import Address, UnixAddress, parse_address, parse_host
 from tunnel.config.common import CommonSettings, Listener, default_state, state_setting
 from tunnel.config.definition import Conflict, Setting
 from tunnel.config.endpoints import parse_port_range, parse_relay, parse_socket
-from tunnel.config.limits import MAX_EXPOSED
 from tunnel.config.values import (
     PathText,
     near_miss,
@@ -25,11 +24,11 @@ from tunnel.config.values import (
     parse_target,
 )
 from tunnel.errors import UsageError
-from tunnel.limits import MAX_CHUNK
+from tunnel.limits import MAX_CHUNK, MAX_SERVICES
 from tunnel.protocol.directory import BUILT_IN_PORTS, Target
 
 _BYTES_BESIDE_NAME = 5  # on the wire: its length and its port
-_TOO_MANY = f"an agent exposes at most {MAX_EXPOSED} services; name fewer ports"
+_TOO_MANY = f"an agent exposes at most {MAX_SERVICES} services; name fewer ports"
 
 
 class Exposed(Struct, frozen=True):
@@ -55,16 +54,16 @@ def _parse_exposed(text: str) -> tuple[Exposed, ...]:
     if not host or "-" not in ports or where.strip().lower().startswith("unix:"):
         return (Exposed(name, parse_socket(where)),)
     host, span = parse_host(host), parse_port_range(ports)
-    if len(span) > MAX_EXPOSED:
+    if len(span) > MAX_SERVICES:
         raise UsageError(_TOO_MANY)
     return tuple(Exposed(parse_name(f"{name}-{port}"), Address(host, port)) for port in span)
 
 
 def _collect_exposed(groups: Sequence[tuple[Exposed, ...]]) -> tuple[Exposed, ...]:
-    services = tuple(islice(chain.from_iterable(groups), MAX_EXPOSED + 1))
+    services = tuple(islice(chain.from_iterable(groups), MAX_SERVICES + 1))
     if not services:
         raise UsageError("is empty; name a service, or remove the key to expose the role's own")
-    if len(services) > MAX_EXPOSED:
+    if len(services) > MAX_SERVICES:
         raise UsageError(_TOO_MANY)
     if sum(len(service.name) + _BYTES_BESIDE_NAME for service in services) > MAX_CHUNK:
         raise UsageError("these services do not fit in one offer to a relay; shorten their names")

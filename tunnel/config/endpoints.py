@@ -105,7 +105,14 @@ def parse_store_url(text: str) -> str:
         raise UsageError("a store URL takes no password; use store-cert and store-key")
     if scheme.lower() not in ("http", "https"):
         raise UsageError(f"{text!r} is not an etcd client URL; write https://HOST:PORT")
-    return f"{scheme.lower()}://{parse_address(rest.removesuffix('/'))}"
+    address = parse_address(rest.removesuffix("/"))
+    ip = as_ip(address.host)
+    if scheme.lower() == "http" and not (ip.is_loopback if ip else address.host == "localhost"):
+        raise UsageError(
+            f"{text!r} would let anyone on the way admit nodes; use https://, "
+            "since http:// is only for loopback"
+        )
+    return f"{scheme.lower()}://{address}"
 
 
 def parse_source(text: str) -> Network | None:

@@ -30,6 +30,7 @@ from tunnel.daemon.limits import (
 from tunnel.daemon.logs import LogWriter, logging_to_stderr
 from tunnel.errors import TunnelError
 from tunnel.events import Events
+from tunnel.limits import SPARE_DESCRIPTORS
 from tunnel.links.listening import Acceptor, bind_tcp
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import Directory
@@ -213,7 +214,8 @@ class _Process(Generic[S]):
             return Snapshot(status, dict(self._events.counts), self._log.dropped)
 
         monitoring = Monitoring(nursery, self._events, snapshot, self._not_ready)
-        return Acceptor(self.loop, self._events, bind_tcp(address), monitoring.accept)
+        spare = SPARE_DESCRIPTORS // 4  # so that a shortage can still be seen
+        return Acceptor(self.loop, self._events, bind_tcp(address), monitoring.accept, spare=spare)
 
 
 def _raise_descriptor_limit() -> None:

@@ -14,9 +14,9 @@ from tunnel.entrances.own_host import OwnHost
 from tunnel.entrances.proxy import Proxy
 from tunnel.entrances.virtual import VirtualListeners
 from tunnel.events import Events
+from tunnel.links.listening import reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import Directory, Node, Role, Target
-from tunnel.switch.bridge import reset
 from tunnel.switch.switch import Switch
 
 MESH_HOST = "127.0.0.1"

@@ -10,10 +10,11 @@ from tunnel.address import Address
 from tunnel.config.agent import Forward
 from tunnel.entrances import limits
 from tunnel.events import Events
+from tunnel.links.listening import reset
 from tunnel.protocol.directory import Target
 from tunnel.protocol.opening import HEALTH_CHECK
 from tunnel.protocol.reasons import Reason, Refused
-from tunnel.switch.bridge import Bridge, reset
+from tunnel.switch.bridge import Bridge
 from tunnel.switch.switch import Switch
 
 # The refusals that only the target's own agent gives, so its node is not dark.

@@ -18,10 +18,11 @@ from tunnel.entrances.splice import Splice
 from tunnel.events import Events
 from tunnel.exits.namespace import Namespace
 from tunnel.exits.route import connect_first, describe, resolve, tcp_route
+from tunnel.links.listening import reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import Directory, Target
 from tunnel.protocol.reasons import Reason, Refused
-from tunnel.switch.bridge import Bridge, reset
+from tunnel.switch.bridge import Bridge
 from tunnel.switch.switch import Switch
 
 _STATUS_OF_FLAW = {

@@ -18,10 +18,10 @@ from tunnel.entrances.own_host import OwnHost
 from tunnel.entrances.proxy import Proxy
 from tunnel.entrances.virtual import VirtualListeners
 from tunnel.events import Events
+from tunnel.links.listening import reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import Directory, Node, Role, Target
 from tunnel.protocol.reasons import Refused
-from tunnel.switch.bridge import reset
 from tunnel.switch.switch import Switch
 
 
@@ -113,7 +113,7 @@ class RelayEntrances:
             source=source.host,
             service=service,
             reason=decision.reason.label,
-            **({"node": node} if node else {}),
+            **({"target": Target(node, service)} if node else {}),
         )
         return None
 

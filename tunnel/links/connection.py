@@ -1,10 +1,10 @@
 """What QUIC and TLS connections have in common: frames go in, and frames come out."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tunnel.address import Address
+from tunnel.events import Events
 from tunnel.limits import MAX_HELLO
 from tunnel.protocol.frames import Frame
 from tunnel.protocol.liveness import Liveness
@@ -12,6 +12,7 @@ from tunnel.protocol.messages import Transport
 from tunnel.protocol.reasons import ProtocolError
 
 ALPN = "tunnel"
+_faults = Events()  # for its bound on the log
 
 
 def ignore(*_: object) -> None:
@@ -57,7 +58,7 @@ class Connection(ABC):
     def fail(self, error: Exception) -> None:
         if not isinstance(error, OSError | ProtocolError):
             # A fault of ours that a peer can set off must cost only that peer's connection.
-            logging.getLogger("tunnel").error("internal error", exc_info=error)
+            _faults.warn("internal_error", f"internal error: {error!r}", source=self.remote)
         on_closed = self.on_closed
         self.close()
         on_closed(self, error)

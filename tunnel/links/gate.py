@@ -1,12 +1,15 @@
 """The listening side of the handshake, and the bounds on what strangers may cost."""
 
+from collections import Counter
 from collections.abc import Callable
 
+from tunnel.address import as_ip
 from tunnel.events import Events
 from tunnel.identity import Identity
 from tunnel.limits import (
     HANDSHAKE_TIMEOUT,
     MAX_HANDSHAKES,
+    MAX_QUIC_HANDSHAKES,
     QUIC_HANDSHAKES_PER_SECOND,
     RETRY_ABOVE,
 )
@@ -19,6 +22,36 @@ from tunnel.protocol.messages import Challenge, Hello, Refusal, Welcome, from_fr
 from tunnel.protocol.reasons import ProtocolError
 
 _BURST = 0.15  # seconds' worth of QUIC handshakes that may start at once
+_FAIR_SHARE = 10  # of them in a second; a source that wants more yields to the others
+
+
+def _site_of(host: str) -> str:
+    """Whoever has one IPv6 address has its whole /64."""
+    ip = as_ip(host) if ":" in host else None
+    return ip.packed[:8].hex() if ip and ip.version == 6 else host
+
+
+class _Room:
+    """One transport's unfinished handshakes."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.sites: dict[Connection, str] = {}
+        self._by_site: dict[str, dict[Connection, None]] = {}
+
+    def enter(self, connection: Connection) -> None:
+        site = self.sites[connection] = _site_of(connection.remote.host)
+        self._by_site.setdefault(site, {})[connection] = None
+
+    def leave(self, connection: Connection) -> None:
+        site = self.sites.pop(connection)
+        del self._by_site[site][connection]
+        if not self._by_site[site]:
+            del self._by_site[site]
+
+    def oldest_of_the_busiest(self) -> Connection:
+        busiest = max(self._by_site.values(), key=len)
+        return next(iter(busiest))
 
 
 class Gate:
@@ -37,23 +70,32 @@ class Gate:
         self._events = events
         self._incarnation = incarnation
         self._on_hello = on_hello
-        self._waiting: dict[Connection, tuple[str, Timer]] = {}
-        self._by_source: dict[str, dict[Connection, None]] = {}
+        self._deadlines: dict[Connection, Timer] = {}
+        self._rooms = {"tls": _Room(MAX_HANDSHAKES), "quic": _Room(MAX_QUIC_HANDSHAKES)}
         self._quic_free_at = loop.now
+        self._quic_second = 0
+        self._quic_starts: Counter[str] = Counter()  # in that second, by site
+
+    def fit_into(self, descriptors: int) -> None:
+        """Keep strangers from holding more descriptors than this."""
+        self._rooms["tls"].size = min(MAX_HANDSHAKES, descriptors)
 
     def take(self, connection: Connection) -> None:
-        if len(self._waiting) >= MAX_HANDSHAKES:
-            self._limit("handshakes", f"over {MAX_HANDSHAKES} handshakes at once; dropping some")
-            busiest = max(self._by_source.values(), key=len)
-            self._dismiss(next(iter(busiest)))
-        deadline = self._loop.call_later(HANDSHAKE_TIMEOUT, lambda: self._dismiss(connection))
-        source = connection.remote.host
-        self._waiting[connection] = (source, deadline)
-        self._by_source.setdefault(source, {})[connection] = None
+        room = self._rooms[connection.transport]
+        if len(room.sites) >= room.size:
+            self._limit(
+                "handshakes",
+                f"over {room.size} handshakes at once on {connection.transport}; dropping some",
+            )
+            self._dismiss(room.oldest_of_the_busiest())
+        room.enter(connection)
+        self._deadlines[connection] = self._loop.call_later(
+            HANDSHAKE_TIMEOUT, lambda: self._give_up(connection, "timeout")
+        )
         key = self.identity.public  # the one in its certificate, whatever rotation follows
         challenge = Challenge(VERSIONS, self._loop.rng.randbytes(16), self.identity.endorsements)
         connection.on_secured = lambda _: self._challenge(connection, challenge, key)
-        connection.on_closed = lambda *_: self._dismiss(connection)
+        connection.on_closed = self._on_closed
 
     def welcome(self, connection: Connection) -> None:
         self._forget(connection)
@@ -69,21 +111,26 @@ class Gate:
 
     def wants_proof_of_address(self) -> bool:
         busy = self._quic_free_at - self._loop.now > _BURST / 2
-        if busy or len(self._waiting) >= RETRY_ABOVE:
-            self._events.counts["quic_retry", ""] += 1
+        if busy or len(self._rooms["quic"].sites) >= RETRY_ABOVE:
+            self._events.count("quic_retry")
             return True
         return False
 
-    def has_time_for_quic(self) -> bool:
-        free_at = max(self._quic_free_at, self._loop.now)
-        if free_at - self._loop.now > _BURST:
+    def has_time_for_quic(self, host: str) -> bool:
+        now, site = self._loop.now, _site_of(host)
+        if int(now) != self._quic_second:
+            self._quic_second = int(now)
+            self._quic_starts.clear()
+        free_at = max(self._quic_free_at, now)
+        if free_at - now > _BURST * (1 + (self._quic_starts[site] < _FAIR_SHARE)):
             self._limit("handshake_rate", "QUIC handshakes come too fast; some must try again")
             return False
+        self._quic_starts[site] += 1
         self._quic_free_at = free_at + 1 / QUIC_HANDSHAKES_PER_SECOND
         return True
 
     def close(self) -> None:
-        for connection in list(self._waiting):
+        for connection in list(self._deadlines):
             self._dismiss(connection)
 
     def _challenge(self, connection: Connection, challenge: Challenge, key: bytes) -> None:
@@ -112,17 +159,22 @@ class Gate:
         connection.on_frame = on_frame
         connection.send(0, to_frame(challenge))
 
+    def _on_closed(self, connection: Connection, error: Exception) -> None:
+        self._give_up(connection, "malformed" if isinstance(error, ProtocolError) else "closed")
+
+    def _give_up(self, connection: Connection, reason: str) -> None:
+        self._events.count("handshake_ended", reason)
+        self._dismiss(connection)
+
     def _dismiss(self, connection: Connection) -> None:
         self._forget(connection)
         connection.close()
 
     def _forget(self, connection: Connection) -> None:
-        source, deadline = self._waiting.pop(connection)
+        deadline = self._deadlines.pop(connection)
         deadline.cancel()
         deadline.callback = ignore
-        del self._by_source[source][connection]
-        if not self._by_source[source]:
-            del self._by_source[source]
+        self._rooms[connection.transport].leave(connection)
 
     def _limit(self, reason: str, message: str) -> None:
         self._events.warn("limit_reached", message, reason=reason)

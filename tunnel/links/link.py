@@ -8,6 +8,7 @@ from tunnel.limits import (
     IN_USE_FOR,
     LEAVE_QUIC_AFTER,
     MAX_CONNECTIONS,
+    MAX_QUIC_CONNECTIONS,
     MIB,
     OFFLINE_AFTER,
     QUEUE_CAP,
@@ -100,6 +101,9 @@ class Link:
         connection.on_closed = self._on_closed
         self.connections.append(connection)
         self.connections.sort(key=lambda each: each.number)
+        quic = [c for c in self.connections if c.transport == "quic"]
+        if len(quic) > MAX_QUIC_CONNECTIONS:
+            self._remove(quic[0])
         if len(self.connections) > MAX_CONNECTIONS:
             self._remove(next(iter(self._suspects), self.connections[0]))
         self._review()

@@ -7,8 +7,9 @@ from typing import Protocol
 from tunnel.address import Address
 from tunnel.errors import TunnelError
 from tunnel.events import Events
+from tunnel.limits import SPARE_DESCRIPTORS
 from tunnel.links.gate import Gate
-from tunnel.links.listening import Acceptor, bind_tcp, bind_udp
+from tunnel.links.listening import Acceptor, bind_tcp, bind_udp, descriptor_limit
 from tunnel.links.loop import Loop
 from tunnel.links.quic_endpoint import QuicEndpoint
 from tunnel.links.tls import TlsConnection, server_context, tune
@@ -30,7 +31,8 @@ class LinkListener:
             tcp.close()
             raise
         tune(tcp)
-        self._acceptor = Acceptor(loop, events, tcp, self._accept)
+        self._gate.fit_into(descriptor_limit() // 4)
+        self._acceptor = Acceptor(loop, events, tcp, self._accept, spare=SPARE_DESCRIPTORS // 4)
         self._endpoint = QuicEndpoint(loop, udp, self._gate)
         self.port = self._endpoint.port
 

@@ -1,16 +1,21 @@
 """Listening sockets, and accepting from them through any shortage of descriptors."""
 
 import errno
+import resource
 import socket
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 
 from tunnel.address import Address, as_ip, of_socket
 from tunnel.errors import TunnelError
 from tunnel.events import Events
+from tunnel.limits import SPARE_DESCRIPTORS
 from tunnel.links.loop import Loop
 from tunnel.links.timers import Timer
 
 EVERYWHERE = "::"
+LINGER_RESET = struct.pack("ii", 1, 0)
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32
 _PAUSE = 0.1  # when out of descriptors; the kernel's backlog holds the clients meanwhile
@@ -66,8 +71,21 @@ def _bind_or_explain(address: Address, kind: socket.SocketKind, protocol: str) -
         ) from error
 
 
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def reset(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_RESET)
+    sock.close()
+
+
 class Acceptor:
-    """Owns `sock`. A client of a socket file has the source `Address("unix", 0)`."""
+    """Owns `sock`. A client of a socket file has the source `Address("unix", 0)`.
+
+    A client that would take one of the process's last `spare` descriptors is reset.
+    """
 
     def __init__(
         self,
@@ -75,7 +93,10 @@ class Acceptor:
         events: Events,
         sock: socket.socket,
         on_accept: Callable[[socket.socket, Address], None],
+        *,
+        spare: int = SPARE_DESCRIPTORS,
     ) -> None:
+        self._spare = spare
         self._loop = loop
         self._events = events
         self._sock = sock
@@ -98,16 +119,23 @@ class Acceptor:
                 client, name = self._sock.accept()
             except OSError as error:
                 if error.errno in _SHORTAGES:
-                    self._events.warn(
-                        "limit_reached",
-                        f"cannot accept connections ({error.strerror}); "
-                        "raise this process's limit on open files",
-                        reason="descriptors",
-                    )
+                    self._report_shortage(str(error.strerror).lower())
                     self._loop.watch(self._sock, None, None)
                     self._pause.set(self._loop.now + _PAUSE)
                 return
+            # The kernel gives out the lowest free number, so all below this one are taken.
+            if client.fileno() >= descriptor_limit() - self._spare:
+                reset(client)
+                self._report_shortage("too many open files")
+                continue
             client.setblocking(False)
             self._on_accept(
                 client, of_socket(name) if isinstance(name, tuple) else Address("unix", 0)
             )
+
+    def _report_shortage(self, cause: str) -> None:
+        self._events.warn(
+            "limit_reached",
+            f"cannot accept connections ({cause}); raise this process's limit on open files",
+            reason="descriptors",
+        )

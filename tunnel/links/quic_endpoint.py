@@ -114,7 +114,7 @@ class QuicEndpoint:
         elif gate.wants_proof_of_address():
             self._udp.send(self._retry(header, name), name, local)
             return
-        if not gate.has_time_for_quic():
+        if not gate.has_time_for_quic(name[0]):
             return
         engine = Engine(
             configuration=_configuration(gate.identity),

@@ -5,7 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tunnel.address import Address
+from tunnel.address import Address, as_ip, parse_host
+from tunnel.errors import UsageError
 
 NAME_PATTERN = r"\A[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?\Z"
 Name = Annotated[str, Meta(pattern=NAME_PATTERN)]
@@ -60,6 +61,19 @@ class Directory(Struct, frozen=True):
     version: int = 0
     nodes: dict[Name, Node] = {}
     relays: tuple[Address, ...] = ()  # what agents dial; each host also offers the virtual ports
+
+    def check(self) -> None:
+        """Raises UsageError unless every host in it is one. Agents store, dial and print them."""
+        ips: list[str] = []
+        for name, node in self.nodes.items():
+            if name != node.name:
+                raise UsageError(f"{node.name} is listed as {name}")
+            ips += node.node_ips if node.address is None else (*node.node_ips, node.address)
+        for host in (*ips, *(relay.host for relay in self.relays)):
+            if parse_host(host[:256]) != host:
+                raise UsageError(f"{host[:256]!r} is not the plain spelling of a host")
+        if not all(map(as_ip, ips)) or not all(0 < relay.port < 65536 for relay in self.relays):
+            raise UsageError("an IP address or a port is out of range")
 
     def seen_by(self, node: Node) -> "Directory":
         """What `node` is told: itself, and the nodes that it may talk to."""

@@ -2,7 +2,7 @@
 
 from heapq import heappop, heappush
 
-from tunnel.limits import FIRST_WINDOW, MAX_EARLY_FRAMES
+from tunnel.limits import FIRST_WINDOW, FRAME_UPKEEP, MAX_EARLY_FRAMES
 from tunnel.protocol.budget import Budget
 from tunnel.protocol.reasons import ProtocolError
 
@@ -75,7 +75,8 @@ class Inbound:
 
     def _hold(self, offset: int, data: bytes) -> None:
         # What finds no room is sent again after the next SYNC.
-        if self.early_bytes + len(data) <= self.window and len(self._early) < MAX_EARLY_FRAMES:
+        most = min(self.window // FRAME_UPKEEP, MAX_EARLY_FRAMES)
+        if data and self.early_bytes + len(data) <= self.window and len(self._early) < most:
             heappush(self._early, (offset, data))
             self.early_bytes += len(data)
 

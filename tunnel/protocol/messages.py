@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tunnel.address import Address
+from tunnel.errors import UsageError
 from tunnel.identity import Endorsement
 from tunnel.protocol.directory import Directory, Name, Port
 from tunnel.protocol.frames import CONTROL, Frame
@@ -124,6 +125,10 @@ def from_frame(frame: Frame) -> Message | None:
     if frame.flags >= len(_TYPES):
         return None
     try:
-        return msgspec.msgpack.decode(frame.payload, type=_TYPES[frame.flags])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ProtocolError(f"a malformed {_TYPES[frame.flags].__name__}: {error}") from error
+        message: Message = msgspec.msgpack.decode(frame.payload, type=_TYPES[frame.flags])
+        if isinstance(message, Directory):
+            message.check()
+    except (msgspec.DecodeError, UnicodeError, RecursionError, UsageError) as error:
+        kind = _TYPES[frame.flags].__name__
+        raise ProtocolError(f"a malformed {kind}: {str(error)[:400]}") from error
+    return message

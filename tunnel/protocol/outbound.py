@@ -1,6 +1,6 @@
 """One direction of a flow, at its sending end: what is kept until it is acknowledged."""
 
-from tunnel.limits import FIRST_WINDOW
+from tunnel.limits import FIRST_WINDOW, FRAME_UPKEEP
 from tunnel.protocol.budget import Budget
 from tunnel.protocol.reasons import ProtocolError
 from tunnel.protocol.throttle import MIN_WINDOW, TIMED_EVERY, Throttle
@@ -38,7 +38,7 @@ class Outbound:
         throttle = self._throttle
         if throttle is None:
             return min(MIN_WINDOW, self.credit - self.sent)
-        if in_flight >= throttle.window:
+        if in_flight >= throttle.window or len(self.kept) * FRAME_UPKEEP > self.window:
             return 0
         return max(0, min(throttle.chunk, self.credit - self.sent, self.window - in_flight))
 

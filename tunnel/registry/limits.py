@@ -1,7 +1,6 @@
 """The registry's limits and timeouts."""
 
 MAX_NODES = 5000  # the largest cluster that Kubernetes supports
-MAX_SERVICES = 4096  # for each node, withdrawn ones included; the NodePort range has 2,768
 MAX_NODE_IPS = 16
 MAX_RELAYS = 16  # every token lists them, and every agent links to each
 MAX_TOKEN_CHARACTERS = 16384  # room for that many relays with the longest host names

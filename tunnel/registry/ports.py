@@ -7,9 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tunnel.errors import TunnelError
+from tunnel.limits import MAX_SERVICES
 from tunnel.protocol.directory import BUILT_IN_PORTS, Node, Role, Service
 from tunnel.registry.ledger import Ledger
-from tunnel.registry.limits import BUILT_IN_SHARE, MAX_SERVICES
+from tunnel.registry.limits import BUILT_IN_SHARE
 
 _ROLE_SERVICES = {Role.MEMBER: ("etcd-peer", "etcd-client", "kubelet"), Role.WORKER: ("kubelet",)}
 

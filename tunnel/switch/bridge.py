@@ -6,20 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from tunnel.links.listening import LINGER_RESET, reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.flow import Flow
 from tunnel.protocol.frames import Frame
 from tunnel.protocol.opening import Opening
 from tunnel.protocol.reasons import Reason, Refused
 
-_LINGER_RESET = struct.pack("ii", 1, 0)
 _LINGER_CLEAN = struct.pack("ii", 0, 0)
-
-
-def reset(sock: socket.socket) -> None:
-    with suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_RESET)
-    sock.close()
 
 
 class BridgeOwner(Protocol):
@@ -68,7 +62,7 @@ class Bridge:
         self._sock = sock
         try:
             # Until a clean close, whatever ends this process shows as a reset, never as an end.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_RESET)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_RESET)
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         except OSError as error:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tunnel.errors import TunnelError
 from tunnel.events import Events
 from tunnel.identity import Identity, fingerprint
-from tunnel.limits import MAX_PAYLOAD, OFFLINE_AFTER, PENALTY, RESUME_WINDOW
+from tunnel.limits import MAX_JOINS, MAX_PAYLOAD, OFFLINE_AFTER, PENALTY, RESUME_WINDOW
 from tunnel.links.connection import Connection
 from tunnel.links.gate import Gate
 from tunnel.links.loop import Loop
@@ -15,6 +15,7 @@ from tunnel.protocol.messages import Clash, Draining, Hello, Offer, Refusal, Sig
 from tunnel.protocol.reasons import ProtocolError, Reason
 from tunnel.switch.linked_node import LinkedNode
 from tunnel.switch.newsroom import Newsroom
+from tunnel.switch.offers import Offers
 from tunnel.switch.states import NodeState
 from tunnel.switch.switch import Switch
 
@@ -45,7 +46,8 @@ class Hub:
         self._loop = loop
         self._events = events
         self._join = join
-        self._on_offer = on_offer
+        self._joins = 0  # that wait for the registry
+        self._offers = Offers(loop, events, on_offer)
         self._resume_window = resume_window
         self._linked: dict[str, LinkedNode] = {}
         self._sources: dict[str, set[str]] = {}  # of each online node
@@ -65,6 +67,7 @@ class Hub:
                     each.partners.clear()
             linked.node = node
         self.switch.set_directory(directory)
+        self._offers.keep_only(directory.nodes)
         # etcd tries another relay's URL only once its sockets to this one have closed.
         alone = len(directory.relays) <= 1
         self.switch.resume_window = self._resume_window if alone else OFFLINE_AFTER
@@ -96,7 +99,7 @@ class Hub:
         self._newsroom.close()
 
     def on_offer(self, linked: LinkedNode, offer: Offer) -> None:
-        self._on_offer(linked.node.name, offer.services)
+        self._offers.take(linked.node.name, offer.services)
 
     def on_new_main(self, linked: LinkedNode) -> None:
         self._newsroom.brief(linked)
@@ -130,14 +133,19 @@ class Hub:
         if self._admitted(hello) or not hello.secret:
             self._admit(connection, hello)
             return
+        if self._joins >= MAX_JOINS:
+            self._refuse(connection, hello, "busy", Refusal("too many joins wait; trying again"))
+            return
 
         def done(error: TunnelError | None) -> None:
+            self._joins -= 1
             if error:
                 final = not getattr(error, "retry", False)
                 self._refuse(connection, hello, "join", Refusal(str(error)[:2000], final))
             else:
                 self._admit(connection, hello)
 
+        self._joins += 1
         self._join(hello.name, fingerprint(hello.key), hello.secret, done)
 
     def _admitted(self, hello: Hello) -> Node | None:
@@ -165,6 +173,9 @@ class Hub:
             self._unlink(linked, Reason.RESTARTED, Refusal(f"{name} has restarted"))
             linked = None
         if not linked:
+            if incarnation in self.switch.peers:  # whoever holds two keys can find such a pair
+                self._refuse(connection, hello, "handshake", Refusal("restart this agent"))
+                return
             linked = LinkedNode(self, node, incarnation)
             self._linked[name] = self.by_incarnation[incarnation] = linked
         self.gate.welcome(connection)
@@ -196,17 +207,19 @@ class Hub:
 
     def _why_not(self, hello: Hello) -> Refusal:
         node = self.switch.directory.nodes.get(hello.name)
-        if node and node.revoked and node.key in (None, fingerprint(hello.key)):
+        if node and node.revoked and node.key == fingerprint(hello.key):
             return _revoked(hello.name)
         return Refusal(f"the relay knows no node {hello.name} with this key; invite it again")
 
     def _refuse(self, connection: Connection, hello: Hello, reason: str, refusal: Refusal) -> None:
+        node = self.switch.directory.nodes.get(hello.name)
+        is_that_node = node and node.key == fingerprint(hello.key)
         self._events.warn(
             "link_refused",
             f"refused {hello.name} at {connection.remote}: {refusal.text}",
             reason=reason,
             source=connection.remote,
-            **({"node": hello.name} if hello.name in self.switch.directory.nodes else {}),
+            **({"node": hello.name} if is_that_node else {}),
         )
         self.gate.refuse(connection, refusal)
 

@@ -7,15 +7,16 @@ from typing import Protocol
 import trio
 
 from tunnel.events import Events
-from tunnel.limits import MAX_FLOWS, PROCESS_BUDGET
+from tunnel.limits import MAX_FLOWS, MAX_WORKER_FLOWS, PROCESS_BUDGET
 from tunnel.links.connection import ignore
+from tunnel.links.listening import reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.budget import Budget
-from tunnel.protocol.directory import Directory, Node, Target
+from tunnel.protocol.directory import Directory, Node, Role, Target
 from tunnel.protocol.frames import Frame
 from tunnel.protocol.opening import HEALTH_CHECK, Opening
 from tunnel.protocol.reasons import Reason, Refused
-from tunnel.switch.bridge import Bridge, reset
+from tunnel.switch.bridge import Bridge
 from tunnel.switch.peer import Peer
 
 
@@ -171,9 +172,9 @@ class Switch:
 
     def open_exit(self, peer: Peer, bridge: Bridge) -> None:
         opening = bridge.opening
-        refusal = self._overload(peer, 1) or forbidden(
-            self.directory.nodes.get(peer.name), opening.service
-        )
+        opener = self.directory.nodes.get(peer.name)
+        most = MAX_WORKER_FLOWS if opener and opener.role is Role.WORKER else MAX_FLOWS
+        refusal = self._overload(peer, 1, most) or forbidden(opener, opening.service)
         if refusal or not self._exit:
             bridge.abort(refusal or Refused(Reason.NOT_EXPOSED, "a relay has no services"))
             return
@@ -219,15 +220,15 @@ class Switch:
         peer = self._peer_for(node.name)
         if not peer or not peer.online:
             raise Refused(Reason.OFFLINE, f"{node.name} is offline")
-        if refusal := self._overload(peer, 0):
+        if refusal := self._overload(peer, 0, MAX_FLOWS):
             raise refusal
         return peer
 
-    def _overload(self, peer: Peer, counted: int) -> Refused | None:
+    def _overload(self, peer: Peer, counted: int, most: int) -> Refused | None:
         if self._stopping:
             return Refused(Reason.SHUTDOWN, f"{self._name or 'the relay'} is stopping")
-        if len(peer.flows) - counted >= MAX_FLOWS:
-            return Refused(Reason.LIMIT, f"there are {MAX_FLOWS} flows with {peer}, the limit")
+        if len(peer.flows) - counted >= most:
+            return Refused(Reason.LIMIT, f"there are {most} flows with {peer}, the limit")
         return None
 
     def _peer_for(self, node: str) -> Peer | None:
