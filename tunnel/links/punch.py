@@ -21,7 +21,6 @@ from tunnel.protocol.handshake import incarnation_of
 from tunnel.protocol.messages import Candidates, Hello, Refusal, Welcome
 
 MAX_CANDIDATES = 8
-_OBSERVING_TAKES = 1.0  # UDP to the relay may be blocked while the LAN is open
 
 
 class Punch:
@@ -32,15 +31,20 @@ class Punch:
         caller: Caller,
         relay: tuple[Address, str],
         peer: tuple[str, int],
+        patience: float,
         send: Callable[[Candidates], None],
         on_connection: Callable[[Connection], None],
     ) -> None:
-        """`relay` is an IP address with its pin; `peer` is a key with its incarnation."""
+        """`relay` is an IP address with its pin; `peer` is a key with its incarnation.
+        After `patience` it does without the relay's word: UDP may be blocked while the LAN is open.
+        """
         self._network = network
         self._loop = loop = network.loop
         self._key, self._incarnation = peer
         # Both sides number the connections of one link, so one takes the odd numbers.
-        self._caller = replace(caller, numbers=count(caller.incarnation < self._incarnation, 2))
+        self._caller = replace(
+            caller, numbers=count(int(caller.incarnation < self._incarnation), 2)
+        )
         self._send = send
         self._on_connection = on_connection
         relay_ip = as_ip(relay[0].host)
@@ -50,7 +54,7 @@ class Punch:
         self._dials: dict[Connection, None] = {}
         self._gate = Gate(loop, events, caller.identity, caller.incarnation, self._on_hello)
         self._endpoint = network.open_endpoint(self._gate)
-        self._deadline = loop.call_later(_OBSERVING_TAKES, lambda: self._tell([]))
+        self._deadline = loop.call_later(patience, lambda: self._tell([]))
         self._dial(*relay, self._on_observed, observe=True)
 
     @property
@@ -65,6 +69,7 @@ class Punch:
     def finish(self) -> None:
         """Stop trying; the connections that were made live on."""
         self._theirs = self._theirs or ()
+        self._told = True
         self._deadline.cancel()
         self._endpoint.stop_accepting()
         self._gate.close()

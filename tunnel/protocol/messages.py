@@ -96,6 +96,12 @@ class Candidates(Struct, frozen=True):
     reply: bool = False
 
 
+class Gauge(Struct, frozen=True):
+    """Times a direct link: one with padding is answered by one without."""
+
+    padding: bytes
+
+
 Message = (
     Challenge
     | Hello
@@ -109,6 +115,7 @@ Message = (
     | Clash
     | Shun
     | Candidates
+    | Gauge
 )
 # A message's place here is its number on the wire, so new ones go at the end.
 _TYPES: tuple[type[Message], ...] = Message.__args__

@@ -30,6 +30,15 @@ class Outbound:
         self._throttle: Throttle | None = None  # made on need: most flows stay small
         self._untimed = 0
 
+    @property
+    def is_held_back(self) -> bool:
+        """By its path, and not by its reader or its writer."""
+        return bool(self._throttle and self.sent - self.acked >= self._throttle.window)
+
+    def change_path(self) -> None:
+        if self._throttle:
+            self._throttle.change_path()
+
     def room(self) -> int:
         """How many bytes to take from the user next."""
         if self.finished:

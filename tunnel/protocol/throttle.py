@@ -53,6 +53,11 @@ class Throttle:
         """Chunks that are sent again say nothing about the path."""
         self._timed.clear()
 
+    def change_path(self) -> None:
+        """A longer way must not be taken for a queue on the old one."""
+        self.forget()
+        self._base = self._round_quickest = inf
+
     def _end_round(self, offset: int, now: float) -> None:
         trip = self._round_quickest
         self._base = min(self._base, trip)

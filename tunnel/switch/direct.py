@@ -12,17 +12,20 @@ from tunnel.links.network import Network
 from tunnel.links.punch import Punch
 from tunnel.links.timers import Timer
 from tunnel.protocol.frames import Frame
-from tunnel.protocol.messages import Candidates, Message, Refusal, to_frame
+from tunnel.protocol.messages import Candidates, Gauge, Message, Refusal, to_frame
 from tunnel.protocol.reasons import ProtocolError
+from tunnel.switch.bulk import PERIOD, BulkChoice
 from tunnel.switch.peer import Peer
+from tunnel.switch.routes import Route
 from tunnel.switch.switch import Switch
 from tunnel.switch.uplink import Uplink
 
 MAX_DIRECT = 64  # links and attempts; further peers stay on the relay
-_PUNCH_TAKES = 4.0
+# A handshake is three round trips, and an attempt has three in a row: two observe, one dials.
+_HANDSHAKE_TAKES, _HANDSHAKE_TRIPS = 1.0, 4
 _SOONEST_AGAIN = 1.0  # however often the peer asks
-_FIRST_RETRY, _LAST_RETRY = 2.0, 300.0
-_KEEP_UNUSED = 120.0
+_FIRST_RETRY, _LAST_RETRY = 1.0, 300.0  # from the end of one attempt; it doubles
+_KEEP_UNUSED = 120.0  # so that a client that calls once a minute finds the link standing
 
 
 class DirectHolder(Protocol):
@@ -32,6 +35,8 @@ class DirectHolder(Protocol):
     uplinks: dict[Address, Uplink]
 
     def reroute(self, names: Iterable[str] | None = None) -> None: ...
+
+    def relay_route(self, peer: Peer) -> Route | None: ...
 
     def shun(self, peer: Peer, error: ProtocolError) -> None: ...
 
@@ -47,6 +52,10 @@ class DirectPaths:
     def link_to(self, peer: Peer) -> Link | None:
         link = path.link if (path := self._paths.get(peer)) else None
         return link if link and link.healthy else None
+
+    def is_faster_for_bulk(self, peer: Peer) -> bool:
+        bulk = self._paths[peer].bulk
+        return bool(bulk and bulk.is_direct)
 
     def on_candidates(self, peer: Peer, candidates: Candidates) -> None:
         if path := self._path(peer):
@@ -80,12 +89,13 @@ class _DirectPath:
 
     def __init__(self, spoke: DirectHolder, peer: Peer) -> None:
         self.link: Link | None = None
+        self.bulk: BulkChoice | None = None
         self.closed = False
         self._spoke = spoke
         self._peer = peer
         self._loop = spoke.switch.loop
         self._punch: Punch | None = None
-        self._punched_at = -inf
+        self._punched_at = self._punch_ends = -inf
         self._retry = _FIRST_RETRY
         self._timer = Timer(self._loop, self._review)
         self.used_at = self._loop.now
@@ -112,9 +122,12 @@ class _DirectPath:
             self._peer.receive(frame)
 
     def on_message(self, link: Link, message: Message) -> None:
-        if not isinstance(message, Refusal):
+        if isinstance(message, Gauge) and self.bulk:
+            self.bulk.on_gauge(message)
+        elif isinstance(message, Refusal):
+            self._lose()
+        else:
             raise ProtocolError(f"an agent may not send {type(message).__name__}")
-        self._lose()
 
     def on_loss(self, link: Link) -> None:
         self._peer.resync()
@@ -123,49 +136,51 @@ class _DirectPath:
         pass
 
     def on_change(self, link: Link) -> None:
-        if not link.online:
-            self._lose()
-            return
-        # Both ends dial, so several connections may stand; one end picks which stays.
-        if self._spoke.switch.incarnation < link.incarnation:
-            for spare in link.sound("quic")[:-1]:
-                link.drop(spare)
-        self._spoke.reroute([self._peer.name])
+        self._reroute()
 
     def on_violation(self, link: Link, error: ProtocolError) -> None:
         self._spoke.shun(self._peer, error)
         self._lose()
 
     def _review(self) -> None:
-        now = self._loop.now
-        if self._peer.flows:
+        now, peer, link = self._loop.now, self._peer, self.link
+        if peer.flows:
             self.used_at = now
         if now > self.used_at + _KEEP_UNUSED:
             self.close()
-            self._spoke.reroute([self._peer.name])
+            self._reroute()
             return
-        if self._punch and now >= self._punched_at + _PUNCH_TAKES:
+        self._timer.set(now + PERIOD)
+        if self.bulk:
+            self.bulk.count(peer.bytes_sent, peer.is_held_back)
+        # With no relay to punch through again, a silent link is the only hope.
+        if link and not link.online and (not link.connections or self._spoke.relay_route(peer)):
+            self._lose()
+        if self._punch and now >= self._punch_ends:
             self._punch.finish()
             if not self.link:
-                self._stop()
-        wanted = now < self.used_at + _PUNCH_TAKES + self._retry
-        if not self._punch and wanted and now >= self._punched_at + _PUNCH_TAKES + self._retry:
-            self._retry = min(2 * self._retry, _LAST_RETRY)
+                self._give_up()
+        used_since = self.used_at > self._punch_ends
+        if not self._punch and used_since and now >= self._punch_ends + self._retry:
             self._start()
-        self._timer.set(now + 1)
 
     def _start(self) -> None:
         spoke, peer = self._spoke, self._peer
-        observers = [u for u in spoke.uplinks.values() if u.link and u.link.healthy]
         self._stop()
-        spoke.reroute([peer.name])
-        if not observers or not peer.key or not peer.online:
-            self._retry = _FIRST_RETRY
+        self._reroute()
+        route = spoke.relay_route(peer)
+        if not route or not peer.key:
             return
+        # A relay that answers over QUIC can tell how a UDP socket looks from outside.
+        observer = max(
+            (u for u in spoke.uplinks.values() if u.link and u.link.healthy),
+            key=lambda u: (bool(u.link and u.link.transport == "quic"), u.link is route.link),
+        )
+        assert observer.link and observer.link.remote
+        handshake = _HANDSHAKE_TAKES + _HANDSHAKE_TRIPS * route.rtt
         self._punched_at = self._loop.now
-        observer = next((u for u in observers if u.link is peer.path), observers[0])
-        assert observer.link
-        assert observer.link.remote
+        self._punch_ends = self._loop.now + 3 * handshake
+        self._retry = min(2 * self._retry, _LAST_RETRY)
         try:
             self._punch = Punch(
                 spoke.network,
@@ -173,6 +188,7 @@ class _DirectPath:
                 spoke.caller,
                 (observer.link.remote, observer.relay.pin),
                 (peer.key, peer.incarnation),
+                handshake,
                 lambda candidates: peer.send(to_frame(candidates)),
                 self._adopt,
             )
@@ -181,23 +197,34 @@ class _DirectPath:
 
     def _adopt(self, connection: Connection) -> None:
         peer = self._peer
+        # Both ends dial all candidates. One end keeps the first to stand, and so the quickest.
+        if self._punch and self._spoke.switch.incarnation < peer.incarnation:
+            self._punch.finish()
         if not self.link:
             self.link = Link(self._loop, self, peer.name, peer.incarnation)
+            self.bulk = BulkChoice(self._loop, self.link, self._reroute)
             self._retry = _FIRST_RETRY
-            self._spoke.switch.events.info(
-                "direct_up", f"linked directly to {peer} at {connection.remote}", node=peer.name
-            )
+            self._report("direct_up", f"linked directly to {peer} at {connection.remote}")
         self.link.adopt(connection)
 
-    def _lose(self) -> None:
-        name = self._peer.name
-        self._spoke.switch.events.info("direct_down", f"lost the direct link to {name}", node=name)
+    def _give_up(self) -> None:
+        self._report("direct_failed", f"found no direct path to {self._peer}; staying on the relay")
         self._stop()
-        self._spoke.reroute([name])
+
+    def _lose(self) -> None:
+        self._report("direct_down", f"lost the direct link to {self._peer}")
+        self._stop()
+        self._reroute()
 
     def _stop(self) -> None:
         if self.link:
             self.link.close(Refusal("closed"))
         if self._punch:
             self._punch.close()
-        self.link = self._punch = None
+        self.link = self.bulk = self._punch = None
+
+    def _reroute(self) -> None:
+        self._spoke.reroute([self._peer.name])
+
+    def _report(self, event: str, message: str) -> None:
+        self._spoke.switch.events.info(event, message, node=self._peer.name)

@@ -70,6 +70,10 @@ class Peer:
     def online(self) -> bool:
         return self._loop.now < self._lost_at + OFFLINE_AFTER
 
+    @property
+    def is_held_back(self) -> bool:
+        return any(bridge.flow.outbound.is_held_back for bridge in self._unsettled.values())
+
     def route(self, path: Path | None, bulk_path: Path | None = None) -> None:
         """Say which links lead there now; None if none does."""
         if path is None:
@@ -79,6 +83,9 @@ class Peer:
             return
         bulk_path = bulk_path or path
         if self._lost_at < inf or path is not self.path or bulk_path is not self._bulk_path:
+            if bulk_path is not self._bulk_path:
+                for bridge in self._unsettled.values():
+                    bridge.flow.outbound.change_path()
             self.path, self._bulk_path = path, bulk_path
             self._lost_at = inf
             self._expiry.cancel()
@@ -169,9 +176,13 @@ class Peer:
 
     def _is_bulk(self, frame: Frame) -> bool:
         now, outbound = self._loop.now, self.flows[frame.flow].flow.outbound
-        if outbound.sent - outbound.acked >= FIRST_WINDOW * 3 // 4:
-            self._bulk_until[frame.flow] = now + _BULK_FOR
-        return now < self._bulk_until.get(frame.flow, 0)
+        was_bulk = now < self._bulk_until.get(frame.flow, 0)
+        if outbound.sent - outbound.acked < FIRST_WINDOW * 3 // 4 and not outbound.is_held_back:
+            return was_bulk
+        if not was_bulk:
+            outbound.change_path()
+        self._bulk_until[frame.flow] = now + _BULK_FOR
+        return True
 
     def _sync_flows(self) -> None:
         self._resync_due = False

@@ -33,7 +33,9 @@ def best_route(routes: Sequence[Route], current: object) -> Route | None:
 
 
 def best_bulk_route(routes: Sequence[Route], best: Route, current: object) -> Route:
-    """A direct link is QUIC alone, which in Python is far slower than a relay's lanes."""
+    """A direct link is QUIC alone, which in Python is far slower than a relay's lanes,
+    unless `bulk.py` has found otherwise.
+    """
     if best.sighting:
         return best
     return best_route([r for r in routes if r.has_lanes and not r.draining], current) or best

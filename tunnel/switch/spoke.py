@@ -122,6 +122,9 @@ class Spoke:
             if uplink.link and uplink.link.healthy:
                 uplink.link.probe()
 
+    def relay_route(self, peer: Peer) -> Route | None:
+        return best_route(self._relay_routes(peer.name, peer.key), peer.path)
+
     def on_welcome(self) -> None:
         self.caller.secret = b""
         self._store()
@@ -130,7 +133,8 @@ class Spoke:
         told = [(u.directory, u.link and u.link.online) for u in self.uplinks.values()]
         directory = believe(
             [each for each, online in told if each and online],
-            [each for each, online in told if each and not online],
+            # The relay that told it the newest may since have been dropped, or rolled back.
+            [self.switch.directory, *(each for each, online in told if each and not online)],
         )
         if directory != self.switch.directory:
             self.switch.set_directory(directory)
@@ -164,11 +168,7 @@ class Spoke:
         node = self.switch.directory.nodes.get(name)
         if not node or node.revoked:
             return
-        routes = [
-            Route(uplink.link, uplink.link.rtt + sighting.rtt, sighting, uplink.draining)
-            for uplink in self.uplinks.values()
-            if uplink.link and uplink.link.healthy and (sighting := _seen(uplink, name, node.key))
-        ]
+        routes = self._relay_routes(name, node.key)
         peer = self.switch.nodes.get(name)
         sighted = [route.sighting.incarnation for route in routes if route.sighting]
         if sighted and not (peer and peer.incarnation in sighted):
@@ -176,14 +176,24 @@ class Spoke:
         if not peer:
             return
         routes = [r for r in routes if r.sighting and r.sighting.incarnation == peer.incarnation]
-        if self._direct and (link := self._direct.link_to(peer)):
+        link = self._direct.link_to(peer) if self._direct else None
+        if link:
             routes.append(Route(link, link.rtt))
         if best := best_route(routes, peer.path):
             bulk = best_bulk_route(routes, best, self._routes.get(name, (best, best))[1].link)
+            if link and self._direct and self._direct.is_faster_for_bulk(peer):
+                bulk = routes[-1]
             self._routes[name] = best, bulk
             peer.route(best.link, bulk.link)
         else:
             peer.route(None)
+
+    def _relay_routes(self, name: str, key: str | None) -> list[Route]:
+        return [
+            Route(uplink.link, uplink.link.rtt + sighting.rtt, sighting, uplink.draining)
+            for uplink in self.uplinks.values()
+            if uplink.link and uplink.link.healthy and (sighting := _seen(uplink, name, key))
+        ]
 
     def _follow(self, listed: tuple[Address, ...]) -> None:
         """Link to the relays that the directory lists, and let go of dead ones that it does not."""

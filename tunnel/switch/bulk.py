@@ -1,0 +1,74 @@
+"""Whether heavy flows to one peer should leave the relay's lanes for the direct link.
+
+A direct link is QUIC alone, which in Python is usually the slower way for bulk, and moving a
+transfer there to find out would cost it time. So when the relay holds a transfer to a low and
+steady rate, a burst of padding times the direct link, and flows move if that is far faster.
+"""
+
+from collections.abc import Callable
+from math import inf
+
+from tunnel.limits import KIB
+from tunnel.links.link import Link
+from tunnel.links.timers import Scheduler
+from tunnel.protocol.messages import Gauge
+
+PERIOD = 0.5  # over which a rate is counted
+_SLOW = 50e6 / 8  # bytes a second; a faster relay is never clearly beaten by QUIC in Python
+_STEADY = 1.25  # a rate that grew by more than this is still in slow start
+_CLEARLY = 2.0
+_BURST = 0.02  # the padding is what the relay carries in this time
+_LEAST_BURST = 8 * KIB
+_LONGEST_PAUSE = 64.0  # between bursts that show nothing
+_LEASE = 20.0  # then the relay is measured again
+
+
+class BulkChoice:
+    def __init__(self, loop: Scheduler, link: Link, on_change: Callable[[], None]) -> None:
+        self.is_direct = False
+        self._loop = loop
+        self._link = link
+        self._on_change = on_change
+        self._counted = (loop.now, 0)
+        self._relay_rate = 0.0
+        self._moved_at = -inf
+        self._burst_at = -inf
+        self._burst_size = 0  # of the one that is unanswered
+        self._pause = PERIOD / 2
+
+    def count(self, bytes_sent: int, held_back: bool) -> None:
+        """Call once a period. `held_back` says that a flow has more than its path will take."""
+        now = self._loop.now
+        (then, before), self._counted = self._counted, (now, bytes_sent)
+        rate = (bytes_sent - before) / max(now - then, PERIOD / 2)
+        if self.is_direct:
+            if held_back and then > self._moved_at and rate < self._relay_rate:
+                self._pause = _LONGEST_PAUSE  # a shaper let the burst through, and no more
+                self._choose(direct=False)
+            elif now > self._moved_at + _LEASE:
+                self._pause = PERIOD / 2
+                self._choose(direct=False)
+            return
+        earlier, self._relay_rate = self._relay_rate, rate if held_back else 0.0
+        slow = 0 < self._relay_rate < min(_SLOW, _STEADY * earlier)
+        if slow and not self._burst_size and now >= self._burst_at + self._pause:
+            self._relay_rate = max(rate, earlier)
+            self._burst_at, self._burst_size = now, max(int(rate * _BURST), _LEAST_BURST)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            self._link.tell(Gauge(bytes(self._burst_size)))
+
+    def on_gauge(self, gauge: Gauge) -> None:
+        if gauge.padding:
+            self._link.tell(Gauge(b""))
+        elif size := self._burst_size:
+            self._burst_size = 0
+            took = self._loop.now - self._burst_at - self._link.rtt
+            if self._relay_rate and _CLEARLY * self._relay_rate * took < size:
+                self._choose(direct=True)
+
+    def _choose(self, *, direct: bool) -> None:
+        self.is_direct = direct
+        self._moved_at = self._loop.now
+        if not direct:
+            self._relay_rate = 0.0
+        self._on_change()
