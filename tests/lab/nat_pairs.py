@@ -1,0 +1,68 @@
+"""Agents behind every kind of NAT on one relay, and which pairs of them can go direct."""
+
+import itertools
+
+from msgspec import Struct
+
+from tunnel.admin.client import open_flow
+from tunnel.protocol.directory import RESPONDER, Target
+
+KINDS = ("none", "full-cone", "port-restricted", "double", "symmetric")
+# A symmetric NAT's port cannot be foreseen, so the other side must let in any port.
+_OPEN = {"none", "full-cone"}
+
+
+class Pair(Struct, frozen=True):
+    label: str
+    one: str
+    other: str
+    path: str
+
+
+def _pair(one, other):
+    possible = "symmetric" not in (one, other) or _OPEN & {one, other}
+    return Pair(f"{one} and {other}", f"{one}-1", f"{other}-2", "direct" if possible else "relay")
+
+
+PAIRS = (
+    *itertools.starmap(_pair, itertools.combinations_with_replacement(KINDS, 2)),
+    Pair("one LAN, behind a symmetric NAT", "symmetric-1", "neighbour", "direct"),
+    Pair("two sites with the same private range", "port-restricted-1", "twin", "direct"),
+    Pair("the same, both symmetric", "symmetric-1", "dual-stack-1", "relay"),
+    Pair("symmetric, with firewalled IPv6", "dual-stack-1", "dual-stack-2", "direct"),
+)
+
+
+def start_agents(lab, relay):
+    """An agent for each name in `PAIRS`."""
+    subnets = (f"10.0.{number}" for number in itertools.count(1))
+
+    def place(kind, name):
+        if kind == "none":
+            return lab.host(name)
+        carrier = lab.nat(subnet="100.64.0") if kind == "double" else None
+        nat = kind if kind in ("full-cone", "symmetric") else "port-preserving"
+        return lab.hidden_host(name, nat, subnet=next(subnets), behind=carrier)
+
+    hosts = {f"{k}-{n}": place(k, f"{k}-{n}") for k in KINDS for n in (1, 2)}
+    symmetric, restricted = hosts["symmetric-1"].router, hosts["port-restricted-1"].router
+    more = (
+        lab.host("neighbour", symmetric),
+        lab.hidden_host("twin", subnet=restricted.subnet),
+        lab.hidden_host("dual-stack-1", "symmetric", subnet=symmetric.subnet, ipv6=True),
+        lab.hidden_host("dual-stack-2", "symmetric", ipv6=True),
+    )
+    agents = {
+        host.name: relay.join(host, "--log-format", "json", wait=False)
+        for host in (*hosts.values(), *more)
+    }
+    for agent in agents.values():
+        agent.wait_until_online(*agents)
+    return agents
+
+
+def open_echo(agent, node):
+    """A flow from `agent` to the echo that every agent answers."""
+    connection = open_flow(agent.state, Target(node, RESPONDER))
+    connection.settimeout(30)
+    return agent.host.lab.cleanup.enter_context(connection)
