@@ -38,7 +38,7 @@ def _start(loop: Loop, token: Token) -> Spoke:
     events = Events()
     relays = tuple(KnownRelay(address, token.pin) for address in token.relays)
     spoke = Spoke(
-        *(loop, events, Identity(), Network(loop, events, ()), _NoServices()),
+        *(loop, events, Identity(), Network(loop), _NoServices()),
         Enrolment(token.name, relays, token.secret),
         on_enrolment=lambda _: None,
         on_directory=lambda _: None,

@@ -48,12 +48,12 @@ class Agent:
         self._offered: dict[str, int] | None = None
         self._exits = Exits(loop, nursery, events)
         stack.callback(self._exits.close)
-        own_proxies = [address for address in settings.proxy if isinstance(address, Address)]
+        self._network = Network(loop)
         self._spoke = Spoke(
             loop,
             events,
             self._identity,
-            Network(loop, events, own_proxies),
+            self._network,
             self._exits,
             enrolment.initial,
             transport=settings.transport,
@@ -82,6 +82,7 @@ class Agent:
     async def apply(self, settings: AgentSettings) -> None:
         await trio.lowlevel.checkpoint()
         self._arrange(settings, self.switch.directory)
+        self._network.own_proxies = [each for each in settings.proxy if isinstance(each, Address)]
         self.settings = settings
 
     def not_ready(self) -> str | None:

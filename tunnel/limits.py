@@ -29,6 +29,7 @@ OFFLINE_AFTER = 2.0  # twice etcd's election timeout: waiting longer helps nobod
 IN_USE_FOR = 5.0
 QUIET = 0.12  # just over etcd's heartbeat, which then makes probes needless
 KEEP_ALIVE = 10.0  # NATs forget idle UDP after 30 s
+KEEP_FLOWS_ALIVE = 1.0  # with idle flows open: a lost mapping is mended before OFFLINE_AFTER
 MIN_PATIENCE = 0.1  # the least wait for an answer: a busy host pauses this long
 LEAVE_QUIC_AFTER = 1.0  # QUIC mends most faults by itself, so TLS takes over only then
 GIVE_UP_AFTER = 30.0  # on a connection that answers no probe

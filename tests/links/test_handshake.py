@@ -44,7 +44,7 @@ class Door:
             else:
                 on_secured(outcome, send.send_nowait)
 
-        Network(self.loop, Events()).dial(transport, self.address, done)
+        Network(self.loop).dial(transport, self.address, done)
         with trio.fail_after(30):
             return await outcomes.receive()
 

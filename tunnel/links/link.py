@@ -1,11 +1,14 @@
 """A link: all the connections to one other process, used and watched as one."""
 
+from collections.abc import Callable
 from math import inf
 from typing import Protocol
 
 from tunnel.address import Address
 from tunnel.limits import (
     IN_USE_FOR,
+    KEEP_ALIVE,
+    KEEP_FLOWS_ALIVE,
     LEAVE_QUIC_AFTER,
     MAX_CONNECTIONS,
     MAX_QUIC_CONNECTIONS,
@@ -49,7 +52,15 @@ class Link:
     dropped once another has shown that the other end can be reached.
     """
 
-    def __init__(self, loop: Scheduler, owner: LinkOwner, name: str, incarnation: int) -> None:
+    def __init__(
+        self,
+        loop: Scheduler,
+        owner: LinkOwner,
+        name: str,
+        incarnation: int,
+        has_flows: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Only the end behind a NAT can mend a path, so it says when flows depend on that."""
         self.name = name
         self.incarnation = incarnation  # the other end's
         self.connections: list[Connection] = []  # oldest first
@@ -60,6 +71,7 @@ class Link:
         self.closed = False
         self._loop = loop
         self._owner = owner
+        self._has_flows = has_flows
         self._lanes = Lanes()
         self._timer = Timer(loop, self._review)
         self._suspects: dict[Connection, float] = {}  # and when each is to be dropped
@@ -179,15 +191,14 @@ class Link:
                 self._owner.on_message(self, message)
 
     def _on_drop(self, number: int) -> None:
-        for connection in self.connections:
-            if connection.number == number:
-                self._remove(connection)
-                self.probe()  # whatever broke it may have broken the others
-                self._review()
-                return
+        self._lost = True  # even if it is long gone here, the other end used it until now
+        for connection in [each for each in self.connections if each.number == number]:
+            self._remove(connection)
+            self.probe()  # whatever broke it may have broken the others
+        self._review()
 
     def _on_closed(self, connection: Connection, error: Exception) -> None:
-        self._remove(connection)
+        self.drop(connection)  # a NAT that has forgotten it resets only one of its ends
         if isinstance(error, ProtocolError):
             self._owner.on_violation(self, error)
         self.probe()
@@ -198,6 +209,10 @@ class Link:
         if now - connection.liveness.used_at > IN_USE_FOR / 8:
             connection.liveness.used_at = now
             self._timer.set(now)
+
+    def _probe_due_at(self, connection: Connection, now: float) -> float:
+        at_stake = connection is self._lanes.main and self._has_flows()
+        return connection.liveness.probe_due_at(now, KEEP_FLOWS_ALIVE if at_stake else KEEP_ALIVE)
 
     def _probe(self, connection: Connection) -> None:
         serial = self._loop.rng.getrandbits(32)  # so that only one who reads can answer
@@ -229,7 +244,7 @@ class Link:
         for connection in list(self.connections):
             if now >= self._suspects.get(connection, inf) or connection.liveness.is_deaf(now):
                 self.drop(connection)
-            elif now >= connection.liveness.probe_due_at(now):
+            elif now >= self._probe_due_at(connection, now):
                 self._probe(connection)
         if self._overflowed and self._backlog() < QUEUE_CAP / 4:
             self._overflowed = False
@@ -299,7 +314,7 @@ class Link:
             times.append(now + _GRACE)
         for connection in self.connections:
             liveness = connection.liveness
-            times += (liveness.probe_due_at(now), liveness.asked_at + liveness.patience)
+            times += (self._probe_due_at(connection, now), liveness.asked_at + liveness.patience)
         return min((when for when in times if when > now), default=inf)
 
     def _report(self, now: float) -> None:

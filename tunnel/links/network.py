@@ -6,7 +6,6 @@ from itertools import chain, zip_longest
 from typing import Protocol
 
 from tunnel.address import Address
-from tunnel.events import Events
 from tunnel.limits import HEAD_START
 from tunnel.links.connection import Connection
 from tunnel.links.gate import Gate
@@ -30,10 +29,11 @@ class Closable(Protocol):
 class Network:
     """All that an agent's links need of the real network; a simulation supplies its own."""
 
-    def __init__(self, loop: Loop, events: Events, own_proxies: Sequence[Address] = ()) -> None:
+    def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.resolver = Resolver(loop)
-        self.proxy = Proxy.from_environment(own_proxies)
+        self.proxy = Proxy.from_environment()
+        self.own_proxies: Sequence[Address] = ()  # a node's whole environment may name one
         self.last_winner = ""  # the IP address to try first
 
     def dial(self, transport: Transport, address: Address, done: Outcome) -> Closable:
@@ -81,10 +81,20 @@ class _Race:
         if isinstance(found, OSError):
             self._finish(found)
             return
+        if self._proxy and any(self._is_own_proxy(ip) for ip in found):
+            self._proxy, self._first_hop = None, self._target
+            self._network.resolver.look_up(self._target.host, self._on_addresses)
+            return
         families = [ip for ip in found if ":" in ip], [ip for ip in found if ":" not in ip]
         alternating = [ip for ip in chain(*zip_longest(*families)) if ip]
         self._untried = sorted(alternating, key=lambda ip: ip != self._network.last_winner)
         self._start_next()
+
+    def _is_own_proxy(self, ip: str) -> bool:
+        reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+        spellings = (reached, "localhost") if reached in ("127.0.0.1", "::1") else (reached,)
+        own = self._network.own_proxies
+        return any(Address(host, self._first_hop.port) in own for host in spellings)
 
     def _start_next(self) -> None:
         self._timer.cancel()

@@ -3,7 +3,6 @@
 import base64
 import ipaddress
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
@@ -15,11 +14,10 @@ from tunnel.errors import UsageError
 class Proxy:
     address: Address
     credentials: str = field(repr=False)
-    exceptions: str  # NO_PROXY
+    exceptions: tuple[str, ...]  # NO_PROXY
 
     @classmethod
-    def from_environment(cls, own: Sequence[Address]) -> "Proxy | None":
-        """`own` are this process's CONNECT entrances; a node's whole environment may name one."""
+    def from_environment(cls) -> "Proxy | None":
         url = _variable("https_proxy")
         if not url:
             return None
@@ -33,24 +31,13 @@ class Proxy:
             raise UsageError(
                 "cannot use HTTPS_PROXY; write it as http://[USER:PASSWORD@]HOST:PORT"
             ) from None
-        if _is_this_host(address.host) and any(address.port == each.port for each in own):
-            return None
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
-        return cls(address, f"{user}:{password}" if user else "", _variable("no_proxy"))
+        exceptions = _variable("no_proxy").lower().replace(",", " ").split()
+        return cls(address, f"{user}:{password}" if user else "", tuple(exceptions))
 
     def is_used_for(self, target: Address) -> bool:
-        from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-
-        if proxy_bypass_environment(str(target), {"no": self.exceptions}):
-            return False
-        ip = as_ip(target.host)
-        for entry in self.exceptions.split(","):
-            try:
-                if ip and ip in ipaddress.ip_network(entry.strip(), strict=False):
-                    return False
-            except ValueError:
-                continue
-        return True
+        exceptions = ("localhost", "127.0.0.0/8", "::1", *self.exceptions)
+        return not any(_covers(entry, target) for entry in exceptions)
 
 
 class ConnectRequest:
@@ -61,7 +48,7 @@ class ConnectRequest:
         self._http = h11.Connection(h11.CLIENT)
         headers = [("Host", str(target))]
         if proxy.credentials:
-            encoded = base64.b64encode(proxy.credentials.encode()).decode()
+            encoded = base64.b64encode(os.fsencode(proxy.credentials)).decode()
             headers.append(("Proxy-Authorization", f"Basic {encoded}"))
         request = h11.Request(method="CONNECT", target=str(target), headers=headers)
         self.head = self._http.send(request) + self._http.send(h11.EndOfMessage())
@@ -79,19 +66,29 @@ class ConnectRequest:
             raise ConnectionError(f"{who} gave no HTTP answer; check HTTPS_PROXY") from error
         if not isinstance(answer, h11.Response):
             return False
-        if answer.status_code == 407:
-            raise ConnectionError(f"{who} answered 407; check the password in HTTPS_PROXY")
-        if answer.status_code >= 300:
-            raise ConnectionError(
-                f"{who} answered {answer.status_code}; it may allow CONNECT only to port 443"
-            )
-        return True
+        if (code := answer.status_code) < 300:
+            return True
+        if code in (401, 407):
+            advice = "check the password in HTTPS_PROXY"
+        elif code >= 500:
+            advice = "it cannot reach the relay either"
+        else:
+            advice = "it may allow CONNECT only to port 443"
+        raise ConnectionError(f"{who} answered {code}; {advice}")
 
 
 def _variable(name: str) -> str:
     return (os.environ.get(name) or os.environ.get(name.upper(), "")).strip()
 
 
-def _is_this_host(host: str) -> bool:
-    ip = as_ip(host)
-    return (ip.is_loopback or ip.is_unspecified) if ip else host.rstrip(".") == "localhost"
+def _covers(entry: str, target: Address) -> bool:
+    """An entry of NO_PROXY is `*`, a range, or a host or a domain with or without a port."""
+    host = entry.removesuffix(f":{target.port}").strip("[]")
+    if host == "*":
+        return True
+    if ip := as_ip(target.host):
+        try:
+            return ip in ipaddress.ip_network(host, strict=False)
+        except ValueError:
+            return False
+    return f".{target.host.lower().rstrip('.')}".endswith(f".{host.strip('*.')}")

@@ -3,7 +3,7 @@
 from collections import deque
 from math import inf
 
-from tunnel.limits import GIVE_UP_AFTER, IN_USE_FOR, KEEP_ALIVE, MIN_PATIENCE, QUIET
+from tunnel.limits import GIVE_UP_AFTER, IN_USE_FOR, MIN_PATIENCE, QUIET
 
 MEASURE_EVERY = 1.0  # while in use, even when other traffic shows that it lives
 
@@ -37,14 +37,14 @@ class Liveness:
         """It may well be talking, but it has not read what we send."""
         return now - next(iter(self._probes.values()), now) > GIVE_UP_AFTER
 
-    def probe_due_at(self, now: float) -> float:
+    def probe_due_at(self, now: float, keep_alive: float) -> float:
         # A receiver speaks up too, since the sender's own probe may wait behind its data.
         quiet_since = max(min(self.heard_at, self.sent_at), self._probed_at)
         if now - self.used_at < IN_USE_FOR:
             return min(quiet_since + QUIET, self._probed_at + MEASURE_EVERY)
         if self.asked_at < inf:
             return self._probed_at + max(QUIET, (self._probed_at - self.asked_at) / 4)
-        return self._probed_at + KEEP_ALIVE
+        return self._probed_at + keep_alive
 
     def probed(self, serial: int, now: float) -> None:
         if self.asked_at == inf:

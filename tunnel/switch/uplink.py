@@ -107,7 +107,7 @@ class Uplink:
                 connection.close()
                 self.dialler.pause(SLOWEST_PACE)
                 return
-            self.link = Link(self._switch.loop, self, "", welcome.incarnation)
+            self.link = Link(self._switch.loop, self, "", welcome.incarnation, self.has_flows)
             self._peer = self._switch.meet("", welcome.incarnation)
         self.relay = KnownRelay(self.relay.address, fingerprint(connection.listener_key))
         self.dead_end = None
@@ -124,7 +124,7 @@ class Uplink:
             self._fault("relay_untrusted", str(self.dead_end))
             self._spoke.on_dead_end(self)
         elif not (self.link and self.link.online):
-            self._errors[transport] = (getattr(error, "strerror", None) or str(error)).lower()
+            self._errors[transport] = (getattr(error, "strerror", None) or "").lower() or str(error)
             causes = ", ".join(f"{kind}: {text}" for kind, text in sorted(self._errors.items()))
             self._fault("relay_unreachable", f"waiting for the relay at {address} ({causes})")
 

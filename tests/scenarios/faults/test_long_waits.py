@@ -19,16 +19,26 @@ SUSPENDED_SECONDS = 60
 
 def an_idle_link_outlasts_ten_nat_timeouts(bed):
     bed.site.router.forget_idle_mappings_after(NAT_TIMEOUT)
-    old = [host.connect(address) for host, address in bed.start().routes().values()]
-    assert all(map(echoes, old))
-    bed.wait_for_transport("quic")
+    bed.start().wait_for_transport("quic")
     source = bed.relay.node("a")["source"]
 
     time.sleep(10 * NAT_TIMEOUT)
 
-    assert bed.relay.node("a")["source"] == source
     assert all(map(bed.answers, ALL_ROUTES))
+    assert bed.relay.node("a")["source"] == source
+    assert not logged(bed.relay, "node_offline")
+
+
+def idle_connections_outlast_ten_nat_timeouts(bed):
+    bed.site.router.forget_idle_mappings_after(NAT_TIMEOUT)
+    old = [host.connect(address) for host, address in bed.start().routes().values()]
     assert all(map(echoes, old))
+
+    time.sleep(10 * NAT_TIMEOUT)
+
+    bed.site.router.forget_mappings()  # only the agent can mend this, and it has nothing to send
+    assert all(map(echoes, old))
+    assert all(map(bed.answers, ALL_ROUTES))
     assert not logged(bed.relay, "node_offline")
 
 
@@ -88,6 +98,7 @@ def a_relay_recovers_from_a_minute_of_suspension(bed):
 
 STORIES = (
     an_idle_link_outlasts_ten_nat_timeouts,
+    idle_connections_outlast_ten_nat_timeouts,
     an_agent_recovers_from_a_minute_of_suspension,
     a_relay_recovers_from_a_minute_of_suspension,
     connections_outlive_blackouts_within_the_window,
