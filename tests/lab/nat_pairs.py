@@ -66,3 +66,16 @@ def open_echo(agent, node):
     connection = open_flow(agent.state, Target(node, RESPONDER))
     connection.settimeout(30)
     return agent.host.lab.cleanup.enter_context(connection)
+
+
+def shape_between(one, other, **conditions):
+    """Send what passes between two unshaped sites over a line of its own, and shape that."""
+    lab = one.lab
+    detour = lab.host("detour")
+    detour.shape(**conditions)
+    detour.sysctl("net.ipv4.ip_forward", 1)
+    lab.internet.ip(
+        f"route add default dev {detour.line.port} table 7",
+        f"rule add iif {one.edge.line.port} to {other.public_address} table 7",
+        f"rule add iif {other.edge.line.port} to {one.public_address} table 7",
+    )

@@ -6,13 +6,14 @@ import pytest
 
 from tests.lab import nat_pairs, programs
 from tests.lab.echo import echoes
-from tests.lab.nat_pairs import PAIRS, open_echo
+from tests.lab.nat_pairs import PAIRS, open_echo, shape_between
 from tests.lab.relay_pair import RelayPair, forwarded, wait_for_path
 from tests.lab.testbed import logged
 from tests.lab.traffic import HEARTBEAT
 from tunnel.admin.client import open_flow
 from tunnel.demo.processes import wait_for
 from tunnel.errors import TunnelError
+from tunnel.exits.responder import RECEIPT_BYTES, SINK
 from tunnel.protocol.directory import RESPONDER, Target
 
 MOST_PROBES = 20  # packets to one candidate in one attempt
@@ -95,16 +96,7 @@ def test_with_no_relay_a_direct_link_outlasts_a_blackout(lab):
 
 def test_a_direct_link_that_is_the_longer_way_is_left_unused(lab):
     relay, (a, b) = lab.relay(), (lab.hidden_host(name) for name in "ab")
-    detour = lab.host("detour")
-    detour.shape(rtt_ms=200)
-    detour.sysctl("net.ipv4.ip_forward", 1)
-    lab.internet.ip(
-        f"route add default dev {detour.line.port} table 7",
-        *(
-            f"rule add iif {one.edge.line.port} to {other.public_address} table 7"
-            for one, other in ((a, b), (b, a))
-        ),
-    )
+    shape_between(a, b, rtt_ms=200)
     agents = [relay.join(host, "--log-format", "json") for host in (a, b)]
     agents[0].wait_until_online("b")
     flow = open_echo(agents[0], "b")
@@ -116,6 +108,31 @@ def test_a_direct_link_that_is_the_longer_way_is_left_unused(lab):
     relay.kill()
     assert echoes(flow)
     wait_for_path("direct", *agents)
+
+
+def upload(flow, megabytes):
+    flow.sendall(SINK + bytes(megabytes << 20))
+    due = len(SINK) + (megabytes << 20) // RECEIPT_BYTES
+    assert len(flow.makefile("rb").read(due)) == due
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("relay_mbit", "direct_mbit", "faster"), [(8, 0, "direct"), (20, 2, "relay")]
+)
+def test_bulk_takes_the_faster_way(lab, relay_mbit, direct_mbit, faster):
+    relay, (a, b) = lab.relay(), (lab.hidden_host(name) for name in "ab")
+    relay.host.shape(rtt_ms=20, mbit=relay_mbit)
+    shape_between(a, b, rtt_ms=2, mbit=direct_mbit)
+    agents = [relay.join(host) for host in (a, b)]
+    agents[0].wait_until_online("b")
+    flow = open_echo(agents[0], "b")
+    wait_for_path("direct", *agents)
+
+    upload(flow, megabytes=10)
+
+    share = forwarded(relay) / agents[0].node("b")["bytes_sent"]
+    assert share > 0.95 if faster == "relay" else share < 0.5
 
 
 def test_probes_are_few_and_go_only_to_a_willing_node_that_may_be_talked_to(lab):

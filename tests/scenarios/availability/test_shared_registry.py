@@ -4,8 +4,8 @@ import pytest
 
 from tests.lab.echo import echoes, serve_echo
 from tests.lab.lines import Fault
-from tests.lab.relay_pair import REGISTRIES, RelayPair, online_relays, wait_for_path
-from tests.lab.testbed import FORWARDED
+from tests.lab.relay_pair import REGISTRIES, RelayPair, forwarded, online_relays, wait_for_path
+from tests.lab.testbed import FORWARDED, logged
 from tests.lab.traffic import HEARTBEAT
 from tunnel.demo.daemons import Agent
 from tunnel.demo.processes import wait_for
@@ -72,8 +72,12 @@ def test_a_stale_relay_cannot_undo_a_revocation(lab, registry):
     pair.wait_for_relays(stale)
 
     assert a.node("b")["revoked"]
-    assert not echoes(b.host.connect(FORWARDED), b"from b")
-    assert not echoes(a.host.connect(FORWARDED), b"to b")
+    assert not echoes(a.host.connect(FORWARDED))
+    b.wait_until_online("a")
+    intruder = b.host.connect(FORWARDED, timeout=1)
+    wait_for(lambda: forwarded(stale), "the stale relay to pass it on")
+    assert not echoes(intruder)
+    assert not logged(a, "flow_accepted", "direct_up")
 
 
 def test_relays_serve_without_their_store_and_catch_up_after_a_compaction(lab):
