@@ -16,7 +16,7 @@ from tunnel.demo.processes import Timeout, wait_for
 
 _ROUTES = {"tunnel": FROM_THE_RELAY, "tunnel-agents": BETWEEN_AGENTS}
 _SSH_PORT = 20000
-_WARM_UP = 2.0  # until bulk has its lanes
+WARM_UP = 2.0  # until bulk has its lanes
 _AFTERMATH = 3.0  # a second stall may follow the first
 
 # Does its harm, and may return when that ended; stalls count from then.
@@ -31,13 +31,13 @@ def midway(fault: Fault, trial: Trial) -> tuple[float, ...]:
         traffic = Traffic({"relay to a": (bed.public, server.address(_SSH_PORT))})
     else:
         traffic = bed.start().traffic(_ROUTES[trial.peer])
-    time.sleep(_WARM_UP)
+    time.sleep(WARM_UP)
     began = time.monotonic()
     ended = fault(bed)
-    return (1000 * _worst_stall(traffic, ended if isinstance(ended, float) else began),)
+    return (1000 * worst_stall(traffic, ended if isinstance(ended, float) else began),)
 
 
-def _worst_stall(traffic: Traffic, since: float) -> float:
+def worst_stall(traffic: Traffic, since: float) -> float:
     with suppress(Timeout):
         wait_for(traffic.caught_up(), "the traffic to go on")
         time.sleep(_AFTERMATH)
@@ -51,7 +51,7 @@ def restart(fault: Fault, daemon_of: Callable[[Testbed], Daemon], trial: Trial) 
     """From the start of the process to the first echo, or the worst stall after it if longer."""
     bed, routes = Testbed(trial.lab).start(), _ROUTES[trial.peer]
     bed.traffic(routes)
-    time.sleep(_WARM_UP)
+    time.sleep(WARM_UP)
     daemon_of(bed).kill()
     fault(bed)
     began = time.monotonic()
@@ -59,7 +59,7 @@ def restart(fault: Fault, daemon_of: Callable[[Testbed], Daemon], trial: Trial) 
     for route in routes:
         wait_for(partial(bed.answers, route), f"an echo from {route}")
     back = time.monotonic()
-    return (1000 * max(back - began, _worst_stall(Traffic(bed.routes(routes)), back)),)
+    return (1000 * max(back - began, worst_stall(Traffic(bed.routes(routes)), back)),)
 
 
 def _blackout(seconds: float, bed: Testbed) -> float:

@@ -33,8 +33,8 @@ PAIRS = (
 )
 
 
-def start_agents(lab, relay):
-    """An agent for each name in `PAIRS`."""
+def start_agents(lab, relay, rtt_ms=0):
+    """An agent for each name in `PAIRS`. Each site's line adds `rtt_ms`."""
     subnets = (f"10.0.{number}" for number in itertools.count(1))
 
     def place(kind, name):
@@ -52,6 +52,8 @@ def start_agents(lab, relay):
         lab.hidden_host("dual-stack-1", "symmetric", subnet=symmetric.subnet, ipv6=True),
         lab.hidden_host("dual-stack-2", "symmetric", ipv6=True),
     )
+    for host in (*hosts.values(), *more) if rtt_ms else ():
+        host.shape(rtt_ms=rtt_ms)
     agents = {
         host.name: relay.join(host, "--log-format", "json", wait=False)
         for host in (*hosts.values(), *more)
