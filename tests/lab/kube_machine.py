@@ -24,7 +24,7 @@ _CONFINE = """
 mount --rbind {lab} {lab}
 cd {folder}
 mount -o remount,bind,ro /
-for folder in /run /var/lib /var/log; do mount -t tmpfs "machine$folder" $folder; done
+for folder in /run /var/lib /var/log /usr/libexec; do mount -t tmpfs "machine$folder" $folder; done
 mkdir /run/etc /run/etc-work
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work etc /etc
 for file in hosts resolv.conf; do touch /etc/$file; mount --bind $file /etc/$file; done
@@ -55,7 +55,7 @@ done
 class Machine(host.Host):
     """`outer`'s network, under mount, PID, IPC and cgroup namespaces of its own.
 
-    Its root is read-only but for the lab's folder; /etc, /run, /var/lib and /var/log are private.
+    Its root is read-only, but for the lab's folder and private copies of where Kubernetes writes.
     """
 
     def __init__(self, outer: hosts.Host):

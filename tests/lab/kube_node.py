@@ -32,7 +32,6 @@ _CONFINED = _KIND | {
     "protectKernelDefaults": True,
     "makeIPTablesUtilChains": False,
     "resolvConf": "",
-    "volumePluginDir": "/var/lib/kubelet/volume-plugins",
     "localStorageCapacityIsolation": False,
     "imageGCHighThresholdPercent": 100,
 }
