@@ -19,7 +19,8 @@ from tunnel.protocol.reasons import Reason, Refused
 from tunnel.registry.token import Token, decode
 from tunnel.switch.spoke import Spoke
 
-_BETWEEN_STARTS = 0.02  # one process cannot shake hands for all of them at once
+_JOINING_AT_ONCE = 4  # more, and this process would be too slow for its own handshakes
+_POLL = 0.01
 _LIFETIME = 600.0
 
 
@@ -53,10 +54,12 @@ def main(tokens: list[str]) -> None:
     loop = Loop()
 
     async def idle() -> None:
-        spokes = []
+        spokes: list[Spoke] = []
         for token in tokens:
             spokes.append(_start(loop, decode(token)))
-            await trio.sleep(_BETWEEN_STARTS)
+            await trio.sleep(_POLL)
+            while not spokes[-_JOINING_AT_ONCE:][0].switch.directory.nodes:  # noqa: ASYNC110
+                await trio.sleep(_POLL)
         await trio.sleep(_LIFETIME)
 
     loop.run(idle)
