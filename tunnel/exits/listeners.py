@@ -4,7 +4,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,16 +25,23 @@ class Listener(Struct, frozen=True):
 
 
 def find_listeners(
-    port: int, *, beside: int | None = None, budget: float = limits.SEARCH_BUDGET
+    port: int,
+    *,
+    beside: int | None = None,
+    suspects: Set[int] | None = None,
+    budget: float = limits.SEARCH_BUDGET,
 ) -> list[Listener]:
     """The listeners on `port`, first those in the namespace of process `beside` (or this one).
 
+    Given `suspects`, it searches only the other namespaces that hold one of those processes.
     It blocks, and returns what it has found after about `budget` seconds.
     """
     deadline = time.monotonic() + budget
     home = beside or os.getpid()
     found = []
     for pids in _processes_by_namespace(home, deadline):
+        if suspects is not None and home not in pids and suspects.isdisjoint(pids):
+            continue
         for address, inode in _listening(pids[0], port):
             pid, program = _owner(inode, pids, deadline) or (pids[0], None)
             found.append(Listener(address, home in pids, pid, program))

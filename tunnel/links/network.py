@@ -40,6 +40,11 @@ class Network:
         """Calls `done` once, later, unless closed first. It has no timeout of its own."""
         return _Race(self, transport, address, done)
 
+    def is_own_proxy(self, ip: str, port: int) -> bool:
+        reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+        spellings = (reached, "localhost") if reached in ("127.0.0.1", "::1") else (reached,)
+        return any(Address(host, port) in self.own_proxies for host in spellings)
+
     def open_endpoint(self, gate: Gate) -> QuicEndpoint:
         return QuicEndpoint(self.loop, bind(Address(EVERYWHERE, 0), socket.SOCK_DGRAM), gate)
 
@@ -91,10 +96,7 @@ class _Race:
         self._start_next()
 
     def _is_own_proxy(self, ip: str) -> bool:
-        reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
-        spellings = (reached, "localhost") if reached in ("127.0.0.1", "::1") else (reached,)
-        own = self._network.own_proxies
-        return any(Address(host, self._first_hop.port) in own for host in spellings)
+        return self._network.is_own_proxy(ip, self._first_hop.port)
 
     def _start_next(self) -> None:
         self._timer.cancel()

@@ -1,0 +1,77 @@
+"""What works passes, and what merely works worse or is not started yet only warns."""
+
+from tests.doctor.visits import ALONE, PATIENT, Visit, doctor, join_with_echo, start_etcd
+from tests.lab import advice
+from tunnel.demo.daemons import Agent
+
+
+def test_a_cluster_under_mutual_tls_passes_on_an_agent_and_on_the_relay(lab):
+    relay = lab.relay()
+    agents = [relay.join(lab.hidden_host(name)) for name in "ab"]
+    advice.found_cluster(agents, flags=PATIENT)
+
+    visit = doctor(agents[0]).passes(warning={"exit"})
+    assert "etcd" not in visit.said("exit", "warn")
+    assert {each["check"] for each in visit.graded("ok") + visit.graded("warn")} == {
+        *("process", "lookup", "udp", "tcp", "mtu", "nat", "link", "exit", "advertised"),
+        *("expiry", "names", "source", "anonymous", "address", "peer", "timeouts"),
+    }
+    assert "b/etcd-peer" in visit.said("source", "ok")
+    assert f"seen as {agents[0].host.public_address}; it keeps" in visit.said("nat", "ok")
+
+    visit = doctor(relay).passes(warning={"exit"})
+    assert visit.said("address", "ok").count("the certificate is the same") == 4
+    assert "the round trip between" in str(visit.findings)
+    assert "clone" not in relay.log()
+
+
+def test_a_member_whose_services_have_not_started_only_warns(lab):
+    agent = lab.relay().join(lab.host("a"))
+    visit = doctor(agent, under=ALONE).passes(warning={"exit"})
+    assert visit.said("exit", "warn").count("not running") == 3
+    assert "none: seen at its own address" in visit.said("nat", "ok")
+
+
+def test_blocked_udp_only_warns_while_tcp_carries_the_link(lab):
+    host = lab.hidden_host("a")
+    host.block_udp()
+    visit = doctor(join_with_echo(lab.relay(), host)).passes(warning={"udp"})
+    assert "open UDP 4433" in visit.said("udp", "warn")
+    assert "at least 1260" in visit.said("mtu", "ok")
+
+
+def test_a_small_mtu_is_measured_to_the_byte_and_one_observer_proves_no_nat_type(lab):
+    host = lab.hidden_host("a", "symmetric")
+    host.drop_packets_over(1371)
+    visit = doctor(join_with_echo(lab.relay(), host)).passes()
+    assert "1371 bytes" in visit.said("mtu", "ok")
+    assert "One observer cannot tell" in visit.said("nat", "ok")
+
+
+def test_a_plain_etcd_on_the_mesh_only_warns_until_the_agent_loses_its_mesh(lab):
+    agent = lab.relay().join(lab.hidden_host("a"), "--mesh")
+    port = agent.address_of("a", "etcd-peer").port
+    start_etcd(
+        agent,
+        f"--initial-advertise-peer-urls=http://127.0.0.1:{port}",
+        f"--initial-cluster=a=http://127.0.0.1:{port}",
+        "--advertise-client-urls=http://127.0.0.1:2379",
+        tls=False,
+    )
+    visit = doctor(agent).passes(warning={"exit", "anonymous"})
+    assert f"127.0.0.1:{port} answers" in visit.said("address", "ok")
+
+    agent.stop()
+    agent.flags.remove("--mesh")
+    doctor(agent.start()).blames("advertised", "the agent has no --mesh")
+
+
+def test_a_token_is_checked_without_being_spent_or_leaving_a_trace(lab):
+    relay, host = lab.relay(), lab.hidden_host("a")
+    token, state = relay.invite("a"), host.folder / "agent"
+    visit = Visit(host, "--join", token, "--state", state, under=ALONE).passes(warning={"exit"})
+    assert "with the pinned key" in visit.said("udp", "ok")
+    assert not state.exists()
+    assert relay.status()["problems"] == []
+    Agent(host, "--join", token).start()
+    assert relay.node("a")["joined"]

@@ -1,0 +1,118 @@
+"""`tunnel doctor`."""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+
+import click
+import msgspec
+
+from tunnel.admin.client import NotRunning, get_directory, get_status
+from tunnel.cli.options import json_option, state_option
+from tunnel.config.agent import AgentSettings
+from tunnel.config.common import default_state
+from tunnel.config.definition import variable
+from tunnel.config.kind import KINDS, kind_of
+from tunnel.config.load import load_settings
+from tunnel.config.relay import RelaySettings
+from tunnel.daemon.enrolment import EnrolmentFile
+from tunnel.daemon.report import agent_details
+from tunnel.doctor.agent import check_agent
+from tunnel.doctor.finding import Check, Finding, failed
+from tunnel.doctor.relay import RelayChecks
+from tunnel.doctor.subject import AgentSubject, Running
+from tunnel.doctor.text import render
+from tunnel.errors import TunnelError, UsageError
+from tunnel.events import Events
+from tunnel.identity import Identity
+from tunnel.links.loop import Loop
+from tunnel.registry import sqlite, token
+
+
+@click.command()
+@state_option
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    envvar=variable("config"),
+    help="The process's config: for its state directory, and for a stopped agent's services.",
+)
+@click.option("--join", metavar="TOKEN", help="Check the way to this token's relay; not spent.")
+@json_option
+def command(state: Path | None, config: Path | None, join: str | None, as_json: bool) -> int:
+    """Check each hop of an agent or a relay, and name the fix for each fault.
+
+    Exits 1 if a check fails. A warning, such as for a service that is not started yet, does not.
+    """
+    if join is not None:
+        token.decode(join)
+    kind = kind_of(config) if config else "agent" if join else None
+    if config and kind and not state:
+        settings = load_settings(KINDS[kind], config, os.environ, {})
+        assert isinstance(settings, AgentSettings | RelaySettings)
+        state = settings.state
+    candidates = [state] if state else [*map(default_state, [kind] if kind else ["agent", "relay"])]
+    try:
+        findings = _examine(candidates, config, join)
+    except UsageError:
+        raise
+    except TunnelError as error:
+        findings = [Check("process").quote(error)]
+    if as_json:
+        report = {"ok": not failed(findings), "findings": msgspec.to_builtins(findings)}
+        click.echo(json.dumps(report, indent=2))
+    else:
+        click.echo(render(findings))
+    return int(failed(findings))
+
+
+def _examine(candidates: list[Path], config: Path | None, join: str | None) -> list[Finding]:
+    running = next(filter(None, map(_running, candidates)), None)
+    loop = Loop()
+    if running and running.status.relay:
+        if join:
+            raise UsageError(f"{running.state} is a relay's; use --join on the node that will join")
+        return loop.run(partial(RelayChecks(running, running.status.relay).run, loop))
+    used = (each for each in candidates if (each / "key").exists() or _is_relays(each))
+    state = running.state if running else next(used, candidates[0])
+    if not running and (_is_relays(state) or (config and kind_of(config) == "relay")):
+        fix = "start it with `tunnel relay`; if it has exited, its log's last line says why"
+        return [Check("process", "relay").fail(f"no relay is running in {state}", fix)]
+    flags = {"state": [str(state)], "join": [join] if join else []}
+    settings = load_settings(AgentSettings, config, os.environ, flags)
+    return loop.run(partial(check_agent, loop, _agent(settings, running)))
+
+
+def _running(state: Path) -> Running | None:
+    try:
+        return Running(state, get_status(state), get_directory(state))
+    except NotRunning:
+        return None
+
+
+def _is_relays(state: Path) -> bool:
+    return (state / sqlite.FILE_NAME).exists()
+
+
+def _agent(settings: AgentSettings, running: Running | None) -> AgentSubject:
+    state = settings.state
+    try:
+        enrolment = EnrolmentFile(settings, Events()).initial
+    except UsageError as error:
+        if not running:
+            raise TunnelError(
+                f"nothing is running in {state}, and no agent has joined from there; pass the "
+                "process's --state or --config, or check a token's relay with --join TOKEN"
+            ) from error
+        enrolment = None
+    joined = enrolment and not enrolment.secret and (state / "key").exists()
+    details = running and running.status.agent
+    return AgentSubject(
+        state,
+        details or agent_details(settings, None, settings.expose),
+        running,
+        enrolment,
+        Identity.load(state / "key") if joined else None,
+    )

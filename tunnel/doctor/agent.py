@@ -1,0 +1,179 @@
+"""All the checks of an agent, whether it runs, has stopped or has yet to join."""
+
+import statistics
+from functools import partial
+
+import trio
+
+from tunnel.address import Address, parse_address
+from tunnel.config.endpoints import parse_socket
+from tunnel.config.values import parse_target
+from tunnel.doctor.exits import ETCD, check_exits
+from tunnel.doctor.finding import Check, Finding, failed, softened
+from tunnel.doctor.knock import Visitor
+from tunnel.doctor.nat import check_nat
+from tunnel.doctor.path import RelayPath
+from tunnel.doctor.process import check_process
+from tunnel.doctor.services import ServiceChecks, other_members
+from tunnel.doctor.subject import AgentSubject, Running
+from tunnel.doctor.timing import check_timeouts, time_echoes
+from tunnel.doctor.together import each_of, together
+from tunnel.errors import TunnelError
+from tunnel.events import Events
+from tunnel.exits.exit import Surroundings
+from tunnel.exits.namespace import Namespace, NamespaceError, OtherNamespace
+from tunnel.links.loop import Loop
+from tunnel.links.network import Network
+from tunnel.protocol.directory import Role
+
+_NEED_THE_LINK = ("address", "peer", "forward", "timeouts")
+
+
+async def check_agent(loop: Loop, agent: AgentSubject) -> list[Finding]:
+    network, proxies = Network(loop), map(parse_socket, agent.details.proxy)
+    network.own_proxies = [each for each in proxies if isinstance(each, Address)]
+    paths = [
+        RelayPath(network, relay, visitor, agent.details.transport)
+        for relay, visitor in _relays(agent).items()
+    ]
+    way_out, services, forwards = await together(
+        partial(_check_paths, network, paths),
+        partial(_check_services, loop, agent),
+        partial(_check_forwards, agent),
+    )
+    link = _check_link(agent, paths)
+    local = [*services, *forwards]
+    if not (agent.linked and any(path.reached for path in paths)) or failed(link):
+        local = [each for each in local if each.check not in _NEED_THE_LINK]
+        local.append(Check("address").skip("virtual addresses and round trips need the link"))
+    return [*_check_running(agent, paths), *way_out, *link, *local]
+
+
+def _relays(agent: AgentSubject) -> dict[Address, Visitor]:
+    enrolment = agent.enrolment
+    known = {
+        relay.address: Visitor(relay.pin, enrolment.name, agent.identity)
+        for relay in (enrolment.relays if enrolment else ())
+        if enrolment
+    }
+    if not agent.running or (enrolment and enrolment.secret):
+        return known
+    dialled = (parse_address(relay.address) for relay in agent.running.status.relays)
+    return {address: known.get(address, Visitor(None)) for address in dialled}
+
+
+def _check_running(agent: AgentSubject, paths: list[RelayPath]) -> list[Finding]:
+    if agent.running:
+        return check_process(agent.running.status)
+    assert agent.enrolment
+    check = Check("process", f"agent {agent.enrolment.name}")
+    if not agent.identity:
+        return [check.skip("not started yet; a token is neither spent nor shown to the relay")]
+    if any(path.refusal for path in paths):
+        return [check.skip("not running, and the relay would refuse it")]
+    fix = "start it with `tunnel agent`; if it has exited, its log's last line says why"
+    return [check.fail(f"no agent is running in {agent.state}", fix)]
+
+
+async def _check_paths(network: Network, paths: list[RelayPath]) -> list[Finding]:
+    await each_of(paths, RelayPath.probe)
+    findings = [each for path in paths for each in path.findings()]
+    observers = {path.quic_address: path.visitor for path in paths if not path.refusal}
+    nat = await check_nat(network, {at: visitor for at, visitor in observers.items() if at})
+    return [*(softened(findings) if any(path.reached for path in paths) else findings), nat]
+
+
+def _check_link(agent: AgentSubject, paths: list[RelayPath]) -> list[Finding]:
+    relays = {each.address: each for each in agent.running.status.relays} if agent.running else {}
+    findings = []
+    for path in paths:
+        check, state = Check("link", str(path.relay)), relays.get(str(path.relay))
+        if path.refusal and not (state and state.online):
+            findings.append(check.quote(path.refusal, "run `tunnel doctor` on the relay"))
+        elif state and state.online and path.reached:
+            findings.append(check.ok(f"online over {state.transport}, {state.rtt_ms} ms"))
+        elif state and state.online:
+            findings.append(
+                check.skip(
+                    "the agent still counts it as online; if the agent has HTTPS_PROXY, "
+                    "give this command the same"
+                )
+            )
+        elif state and path.reached:
+            fix = "this command reaches the relay, so compare the agent's HTTPS_PROXY and network"
+            findings.append(check.quote(state.error or "the agent has no link yet", fix))
+    return softened(findings) if agent.linked else findings
+
+
+async def _check_services(loop: Loop, agent: AgentSubject) -> list[Finding]:
+    netns = agent.details.netns
+    async with trio.open_nursery() as nursery:
+        namespace = OtherNamespace(netns, nursery) if netns else Namespace()
+        try:
+            await namespace.addresses()
+            around = Surroundings(loop, nursery, Events())
+            findings, found = await check_exits(agent.details, namespace, around)
+            checks = ServiceChecks(agent, found)
+            parts = await together(checks.run, partial(_check_peers, agent, checks))
+            findings += [each for part in parts for each in part]
+        except NamespaceError as error:
+            findings = [Check("netns", netns or "").quote(error)]
+        finally:
+            namespace.close()
+            nursery.cancel_scope.cancel()
+    return findings
+
+
+async def _check_peers(agent: AgentSubject, checks: ServiceChecks) -> list[Finding]:
+    running, node = agent.linked, agent.node
+    if not (running and node):
+        return []
+    peers = [each.name for each in other_members(running)]
+    echoes = await each_of(peers, partial(time_echoes, running))
+    times = dict(zip(peers, echoes, strict=True))
+    findings = [_describe_peer(running, name, times[name]) for name in peers]
+    if node.role is Role.MEMBER and any(map(node.service, ETCD)):
+        ways = {f"to {name}": each for name, each in times.items() if each}
+        to_relay = [each.rtt_ms for each in running.status.relays if each.rtt_ms is not None]
+        if to_relay and checks.way_to("etcd-peer") == "relay":  # even beside a direct path
+            ways["to the relay"] = [min(to_relay)]
+        if ways:
+            way = max(ways, key=lambda each: statistics.median(ways[each]))
+            actual = checks.etcd.timeouts if checks.etcd else None
+            findings.append(check_timeouts(way, ways[way], actual))
+    return findings
+
+
+def _describe_peer(running: Running, name: str, times: list[float]) -> Finding:
+    check, state = Check("peer", name), running.status.node(name)
+    if not (times and state):
+        what = "does not answer" if running.online(name) else "is offline"
+        return check.warn(f"the member {name} {what}", f"run `tunnel doctor` on {name}")
+    path = "a direct path" if state.path == "direct" else "the relay"
+    return check.ok(f"answers in {statistics.median(times):.1f} ms, by {path}")
+
+
+async def _check_forwards(agent: AgentSubject) -> list[Finding]:
+    running = agent.linked
+    if not running:
+        return []
+
+    async def refusal(target: str) -> str:
+        try:
+            (await running.open_flow(parse_target(target))).close()
+        except TunnelError as error:
+            return f"{target}: {error}"
+        return ""
+
+    async def check_forward(address: str) -> Finding:
+        check, targets = Check("forward", address), agent.details.forward[address]
+        refusals = list(filter(None, await each_of(targets, refusal)))
+        if not refusals:
+            return check.ok(f"leads to {', '.join(targets)}")
+        return check.fault(
+            " | ".join(refusals),
+            "correct --forward, or run `tunnel doctor` on that node",
+            fatal=len(refusals) == len(targets),
+        )
+
+    return await each_of(agent.details.forward, check_forward)

@@ -1,0 +1,185 @@
+"""Dials each exposed service as the agent does, and finds out where it really listens."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import trio
+from cryptography import x509
+from msgspec import Struct
+
+from tunnel.address import Address, of_socket, parse_address
+from tunnel.admin.status import AgentDetails
+from tunnel.config.agent import Exposed
+from tunnel.config.endpoints import parse_socket
+from tunnel.doctor import limits
+from tunnel.doctor.finding import Check, Finding
+from tunnel.doctor.peek import Conduct, peek_certificate
+from tunnel.doctor.together import each_of
+from tunnel.exits.exit import ServiceExit, Surroundings
+from tunnel.exits.exits import DEFAULT_SERVICES
+from tunnel.exits.listeners import Listener, explain, find_listeners
+from tunnel.exits.namespace import Namespace
+from tunnel.protocol.directory import BUILT_IN_PORTS, Role
+from tunnel.protocol.reasons import Refused
+
+ETCD = ("etcd-peer", "etcd-client")
+_USUAL_PROGRAMS = ("etcd", "kubelet", "kube-apiserver", "k3s")
+
+
+class Found(Struct, frozen=True):
+    """A service that accepts connections."""
+
+    exit: ServiceExit
+    address: str
+    source: str | None  # from which it is dialled; None for a socket file
+    listener: Listener | None
+    shown: x509.Certificate | Conduct | None  # None unless it is built in
+
+    @property
+    def name(self) -> str:
+        return self.exit.exposed.name
+
+
+class _Missing(Struct, frozen=True):
+    exposed: Exposed
+    cause: str
+    listeners: list[Listener]
+
+
+async def dial(service: ServiceExit) -> socket.socket:
+    """Raises Refused."""
+    send, receive = trio.open_memory_channel[socket.socket | Refused](1)
+    service.dial(False, send.send_nowait)
+    outcome = await receive.receive()
+    if isinstance(outcome, Refused):
+        raise outcome
+    return outcome
+
+
+async def check_exits(
+    details: AgentDetails, namespace: Namespace, around: Surroundings
+) -> tuple[list[Finding], list[Found]]:
+    if not details.netns:
+        around.own_listeners = frozenset(map(parse_address, details.forward))
+    singles, ranges = _exposed(details)
+    exits = [ServiceExit(each, namespace, around) for each in singles[: limits.MOST_SERVICES]]
+    results = await each_of(exits, partial(_find, namespace))
+    found = [each for each in results if isinstance(each, Found)]
+    findings = [
+        _describe(each, details) if isinstance(each, Found) else _explain(each, found)
+        for each in results
+    ]
+    if left_out := len(singles) - len(exits):
+        findings.append(Check("exit").skip(f"{left_out} more services were not tried"))
+    findings += await each_of(ranges, lambda name: _sample(name, ranges[name], namespace, around))
+    return findings, found
+
+
+def _exposed(details: AgentDetails) -> tuple[list[Exposed], dict[str, list[Exposed]]]:
+    """Single services, and port ranges by their name."""
+    # Until a relay has told the role, it may be a member's.
+    names = details.exposed or dict.fromkeys(DEFAULT_SERVICES[details.role or Role.MEMBER])
+    groups = defaultdict(list)
+    for name, where in names.items():
+        address = parse_socket(where) if where else None
+        stem = name.removesuffix(f"-{address.port}") if isinstance(address, Address) else name
+        groups[stem if stem == name else f"{stem}-*"].append(Exposed(name, address))
+    singles = [group[0] for group in groups.values() if len(group) == 1]
+    return singles, {name: group for name, group in groups.items() if len(group) > 1}
+
+
+async def _find(namespace: Namespace, service: ServiceExit) -> Found | _Missing:
+    exposed = service.exposed
+
+    async def listeners(suspects: Callable[[], set[int] | None]) -> list[Listener]:
+        search = partial(find_listeners, beside=namespace.pid, budget=limits.SEARCH_BUDGET)
+        if not service.port:
+            return []
+        return await trio.to_thread.run_sync(lambda: search(service.port, suspects=suspects()))
+
+    try:
+        sock = await dial(service)
+    except Refused as refused:
+        cause = str(refused).partition("). ")
+        address = exposed.address
+        local = not isinstance(address, Address) or await _is_local(address.host, namespace)
+        others = await listeners(lambda: None if address else _usual_programs()) if local else []
+        return _Missing(exposed, cause[0] + cause[1][:1], others)
+    with sock:
+        try:
+            ends = (sock.getpeername(), sock.getsockname())
+        except OSError:
+            return _Missing(exposed, f"{exposed.name} accepts a connection and resets it", [])
+        shown = await peek_certificate(sock) if exposed.name in BUILT_IN_PORTS else None
+    if not service.port:
+        return Found(service, str(exposed.address), None, None, shown)
+    address, source = map(of_socket, ends)
+    candidates = await listeners(set) if await _is_local(address.host, namespace) else []
+    covering = (address.host, "0.0.0.0", "::")
+    listener = next((c for c in candidates if c.here and c.address.host in covering), None)
+    return Found(service, str(address), source.host, listener, shown)
+
+
+async def _is_local(host: str, namespace: Namespace) -> bool:
+    loopback = host.startswith("127.") or host in ("localhost", "::1", "0.0.0.0", "::")
+    return loopback or host in await namespace.addresses()
+
+
+def _describe(found: Found, details: AgentDetails) -> Finding:
+    check, listener = Check("exit", found.name), found.listener
+    if found.shown is Conduct.SILENT:
+        return check.warn(
+            f"{found.address} accepts connections, but does not answer",
+            "see its log; etcd serves clients only once it has had a quorum",
+        )
+    if not listener:
+        return check.ok(f"answers at {found.address}")
+    who = f"{listener.program} (pid {listener.pid})" if listener.program else "a program"
+    where = f"network namespace {details.netns}" if details.netns else "this network namespace"
+    return check.ok(f"{who} listens on {listener.address}, in {where}")
+
+
+def _explain(missing: _Missing, found: list[Found]) -> Finding:
+    name, listeners = missing.exposed.name, missing.listeners
+    check = Check("exit", name)
+    if missing.exposed.address is None and found:  # --netns would lose those
+        listeners = [each for each in listeners if each.here]
+    if listeners:
+        where, _, fix = explain(name, listeners).rpartition("; ")
+        return check.fail(f"{missing.cause}: {where}", f"{fix} on the agent")
+    if missing.exposed.address:
+        return check.fail(missing.cause, f"start it, or correct --expose {name}")
+    if name in ETCD and any(each.name in ETCD for each in found):
+        return check.fail(
+            f"etcd runs, but nothing answers on port {BUILT_IN_PORTS[name]}",
+            f"start the agent with --expose {name}=HOST:PORT, and name its other services too",
+        )
+    return check.warn(
+        f"not running: nothing answers on port {BUILT_IN_PORTS[name]}",
+        f"start it if this node should run it; for another port, use --expose {name}=HOST:PORT",
+    )
+
+
+def _usual_programs() -> set[int]:
+    """Any pod may use a built-in service's port, so only these count as the service itself."""
+    processes = psutil.process_iter(["name"], "")
+    return {each.pid for each in processes if each.info["name"].startswith(_USUAL_PROGRAMS)}
+
+
+async def _sample(
+    name: str, services: list[Exposed], namespace: Namespace, around: Surroundings
+) -> Finding:
+    async def answers(exposed: Exposed) -> bool:
+        try:
+            (await dial(ServiceExit(exposed, namespace, around))).close()
+        except Refused:
+            return False
+        return True
+
+    tried = await each_of(services[: limits.RANGE_SAMPLE], answers)
+    count = f"{sum(tried)} of the first {len(tried)} ports of {len(services)} answer"
+    check = Check("exit", name)
+    return check.ok(count) if any(tried) else check.skip(f"{count}, as is usual for a range")

@@ -1,0 +1,115 @@
+"""Measures the largest packet that gets to a relay, by sending packets of chosen sizes."""
+
+import fcntl
+import socket
+import termios
+import time
+from collections.abc import Awaitable, Callable
+
+import trio
+from aioquic.quic.configuration import SMALLEST_MAX_DATAGRAM_SIZE, QuicConfiguration
+from aioquic.quic.connection import QuicConnection as Engine
+from msgspec import Struct
+
+from tunnel.address import Address
+from tunnel.doctor import limits
+from tunnel.doctor.together import each_of
+from tunnel.exits.namespace import Namespace
+from tunnel.exits.route import connect, tcp_route
+from tunnel.links.connection import ALPN
+from tunnel.links.udp import forbid_fragments
+
+ETHERNET = 1500
+_ALWAYS_FITS = 576
+_UDP_HEADER, _TCP_HEADER, _TCP_TIMESTAMPS = 8, 20, 12
+_OPTIONS_IN_TCP_INFO, _HAS_TIMESTAMPS = 5, 1
+_UNFINISHED_RECORD = b"\x16\x03\x01\x3f\xff"  # a TLS listener waits quietly for the rest
+_POLL = 0.01
+
+
+class TcpPath(Struct, frozen=True):
+    largest: int  # bytes of an IP packet
+    needed: int  # what a full segment to the relay takes
+
+
+async def largest_datagram(relay: Address, round_trip: float) -> int:
+    """The IP packet's size, up to Ethernet's. QUIC must be known to get through."""
+    headers = _ip_header(relay) + _UDP_HEADER
+
+    async def passes(size: int) -> bool:
+        # A relay answers any first packet of QUIC, and that may be padded at will.
+        engine = Engine(configuration=QuicConfiguration(alpn_protocols=[ALPN]))
+        engine.connect((relay.host, relay.port), time.monotonic())
+        datagram = engine.datagrams_to_send(time.monotonic())[0][0].ljust(size - headers, b"\0")
+        family = tcp_route(relay.host, relay.port).kind.family
+        try:
+            plain = socket.socket(family, socket.SOCK_DGRAM)
+            forbid_fragments(plain)
+            with trio.socket.from_stdlib_socket(plain) as sock:
+                await sock.connect((relay.host, relay.port))
+                for _ in range(limits.PROBE_REPEATS):
+                    await sock.send(datagram)
+                    with trio.move_on_after(_wait(round_trip) / limits.PROBE_REPEATS):
+                        await sock.recv(1)
+                        return True
+        except OSError:  # too long for this host's own interface, or a router has said so
+            pass
+        return False
+
+    return await _search(passes, SMALLEST_MAX_DATAGRAM_SIZE + headers, ETHERNET)
+
+
+async def largest_segment(relay: Address) -> TcpPath | None:
+    """None if TCP does not get through at all."""
+    route = tcp_route(relay.host, relay.port)
+
+    async def dial() -> socket.socket:
+        with trio.fail_after(limits.PATIENCE):
+            return await connect(Namespace(), route)
+
+    async def passes(size: int) -> bool:
+        with await dial() as sock:
+            sock.send(_UNFINISHED_RECORD.ljust(size - headers, b"\0"))
+            # The kernel repeats it, and in smaller pieces if a router asks for that.
+            with trio.move_on_after(2 * _wait(round_trip)):
+                while any(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4))):  # noqa: ASYNC110
+                    await trio.sleep(_POLL)
+                return True
+        return False
+
+    try:
+        began = trio.current_time()
+        with await dial() as first:
+            round_trip = trio.current_time() - began
+            options = first.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[_OPTIONS_IN_TCP_INFO]
+            headers = _ip_header(relay) + _TCP_HEADER
+            headers += _TCP_TIMESTAMPS if options & _HAS_TIMESTAMPS else 0
+            needed = first.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) + headers
+        needed = min(needed, ETHERNET)
+        if not await passes(_ALWAYS_FITS):
+            return None
+        return TcpPath(await _search(passes, _ALWAYS_FITS, needed), needed)
+    except* (OSError, trio.TooSlowError):
+        pass
+    return None
+
+
+async def _search(passes: Callable[[int], Awaitable[bool]], fits: int, most: int) -> int:
+    if await passes(most):
+        return most
+    too_large = most + 1  # `most` gets a second chance
+    while too_large - fits > 1:
+        step = -(-(too_large - fits) // (limits.PROBES_PER_ROUND + 1))
+        sizes = range(fits + step, too_large, step)
+        results = await each_of(sizes, passes)
+        fits = max([fits, *(size for size, passed in zip(sizes, results, strict=True) if passed)])
+        too_large = min(too_large, fits + step)
+    return fits
+
+
+def _wait(round_trip: float) -> float:
+    return limits.PROBE_WAIT + 3 * round_trip
+
+
+def _ip_header(address: Address) -> int:
+    return 40 if ":" in address.host else 20

@@ -1,0 +1,207 @@
+"""All the checks of a running relay: its public address, its store, its nodes and their ports."""
+
+import statistics
+from functools import partial
+
+import psutil
+import trio
+from cryptography import x509
+
+from tunnel.address import Address, as_ip, parse_address
+from tunnel.admin.status import NodeStatus, RelayDetails
+from tunnel.advertise.etcd_urls import advertised
+from tunnel.doctor import limits
+from tunnel.doctor.addresses import check_address
+from tunnel.doctor.certificates import check_expiry, check_hosts, covers, names_in
+from tunnel.doctor.exits import ETCD
+from tunnel.doctor.finding import Check, Finding
+from tunnel.doctor.knock import Visitor
+from tunnel.doctor.path import CARRIER, RelayPath
+from tunnel.doctor.peek import Conduct, peek_certificate
+from tunnel.doctor.process import check_process
+from tunnel.doctor.services import other_members
+from tunnel.doctor.strangers import check_anonymous
+from tunnel.doctor.subject import Running
+from tunnel.doctor.timing import check_timeouts, time_echoes
+from tunnel.doctor.together import each_of, findings_of, together
+from tunnel.entrances.own_host import OwnHost
+from tunnel.errors import TunnelError
+from tunnel.exits.listeners import find_listeners
+from tunnel.links.loop import Loop
+from tunnel.links.network import Network
+from tunnel.protocol.directory import BUILT_IN_PORTS, Role, Target
+from tunnel.protocol.handshake import HandshakeError
+from tunnel.protocol.reasons import Reason, Refused
+
+
+class RelayChecks:
+    def __init__(self, running: Running, details: RelayDetails) -> None:
+        self._running = running
+        self._details = details
+        self._nodes = [node for node in running.status.nodes if not node.revoked]
+        self._listen = parse_address(details.listen)
+        self._bound = _served_ports(running.status.pid, self._listen, parse_address(details.public))
+
+    async def run(self, loop: Loop) -> list[Finding]:
+        public, services, timeouts = await together(
+            partial(self._check_public, loop), self._check_services, self._check_timeouts
+        )
+        process = check_process(self._running.status)
+        nodes = [_check_node(node) for node in self._nodes]
+        return [*process, self._check_store(), *public, *nodes, *services, *timeouts]
+
+    def _check_store(self) -> Finding:
+        check, store = Check("store"), self._details.store
+        if store.healthy:
+            return check.ok("the registry's store works")
+        return check.quote(store.error, "mend it; until then no node can join or be revoked")
+
+    async def _check_public(self, loop: Loop) -> list[Finding]:
+        network = Network(loop)
+        network.proxy = None
+        public = parse_address(self._details.public)
+        path = RelayPath(network, public, Visitor(self._running.status.key), "auto")
+        await path.probe(measure=False)
+        lookup, check = path.lookup_finding(), Check("public", str(public))
+        if not path.ips:
+            return [lookup, check.skip("needs the name lookup")]
+        if any(isinstance(each.error, HandshakeError) for each in path.answers.values()):
+            fix = "correct --public, or the DNS record or port forward behind it"
+            return [lookup, check.fail("a server with another key answers there", fix)]
+        linked = {node.transport for node in self._nodes if node.online and node.path == "relay"}
+        if linked and not path.reached:
+            return [lookup, check.ok("nodes reach it, though this host cannot from inside")]
+        if not path.reached:
+            own = any(ip in OwnHost() for ip in path.ips)
+            return [lookup, self._unreachable(check, public, own=own)]
+        if linked == {"tls"}:
+            cause = "every node links over TCP, so UDP may be blocked in front of the relay"
+            return [lookup, check.warn(cause, f"open UDP {public.port} in its firewall")]
+        for transport, carrier in CARRIER.items():
+            if not path.answers[transport].reached and transport not in linked:
+                fix = f"open and forward {carrier} {public.port}"
+                return [lookup, check.warn(f"{carrier} to it gets no answer", fix)]
+        beyond = "" if linked else "; only a node can show that no firewall is in the way"
+        return [lookup, check.ok(f"this relay answers there on UDP and TCP{beyond}")]
+
+    def _unreachable(self, check: Check, public: Address, *, own: bool) -> Finding:
+        if own:
+            return check.fail(
+                f"this host has that address, but the relay on {self._listen} is not reached there",
+                f"start it with --listen [::]:{public.port}, and check this host's firewall",
+            )
+        return check.fail(
+            "that is no address of this host, no relay answers there, and no node is linked",
+            f"correct --public, or forward UDP and TCP {public.port} to {self._listen.port} here. "
+            "Some NATs hide a forward from inside: try `tunnel doctor --join TOKEN` on a node",
+        )
+
+    async def _check_services(self) -> list[Finding]:
+        online = [node for node in self._nodes if node.online]
+        online.sort(key=lambda node: node.role is not Role.MEMBER)
+        targets = [Target(node.name, service) for node in online for service in node.services]
+        findings = await findings_of(targets[: limits.MOST_SERVICES], self._check_service)
+        if left_out := len(targets[limits.MOST_SERVICES :]):
+            findings.append(Check("exit").skip(f"{left_out} more services were not tried"))
+        return findings
+
+    async def _check_service(self, target: Target) -> list[Finding]:
+        name, subject = target.service, str(target)
+        service = self._running.directory.nodes[target.node].service(name)
+        if not service:
+            return []
+        if self._listen.port in self._bound and service.port not in self._bound:
+            return [await _taken(target, service.port)]
+        check, elsewhere = Check("exit", subject), f"run `tunnel doctor` on {target.node}"
+        connect = partial(self._running.open_flow, target)
+        try:
+            with await connect() as flow:
+                shown = await peek_certificate(flow) if name in BUILT_IN_PORTS else None
+        except TunnelError as error:
+            withdrawn = isinstance(error, Refused) and error.reason is Reason.NOT_EXPOSED
+            # A service keeps its port when it is withdrawn, and most ports of a range are unused.
+            if withdrawn or name.endswith(f"-{service.node_port}"):
+                return []
+            # Every node offers its role's services, whether or not it runs them.
+            return [check.fault(str(error), elsewhere, fatal=name not in BUILT_IN_PORTS)]
+        if shown is Conduct.SILENT:
+            return [check.warn("it accepts connections, but does not answer", elsewhere)]
+        host = self._listen.host  # a connection to a wildcard goes to loopback
+        local = Address("127.0.0.1" if host == "::" else host, service.port)
+        findings = [await check_address(target, local, shown, admitted=True)]
+        if isinstance(shown, x509.Certificate):
+            findings += [check_expiry(subject, name, shown), *self._check_hosts(target, shown)]
+        if shown:
+            opened = "members" in self._details.allow
+            consequence = (
+                "With --allow members, so can all who share a member's public address"
+                if opened
+                else "Nodes' connections to its port on this relay are refused"
+            )
+            fatal = opened and name in ETCD
+            findings.append(await check_anonymous(subject, name, connect, consequence, fatal=fatal))
+        return findings
+
+    def _check_hosts(self, target: Target, certificate: x509.Certificate) -> list[Finding]:
+        directory = self._running.directory
+        node = directory.nodes[target.node]
+        if target.service not in ETCD or node.role is not Role.MEMBER:
+            return []
+        hosts = [each.host for each in advertised(directory, node, target.service, "relay")]
+        names = names_in(certificate)
+        if not all(covers(names, host) for host in hosts):
+            hosts = [ip for ip in node.node_ips if covers(names, ip)] or hosts  # --via proxy
+        return [check_hosts(str(target), node.name, certificate, hosts, certain=False)]
+
+    async def _check_timeouts(self) -> list[Finding]:
+        members = [n.name for n in other_members(self._running) if n.service("etcd-peer")]
+        echoes = await each_of(members, partial(time_echoes, self._running))
+        times = {name: each for name, each in zip(members, echoes, strict=True) if each}
+        slowest = sorted(times, key=lambda name: statistics.median(times[name]))[-2:]
+        if not slowest:
+            return []
+        sums = [sum(pair) for pair in zip(*(times[name] for name in slowest), strict=False)]
+        way = f"between {' and '.join(slowest)} by this relay" if slowest[1:] else ""
+        return [check_timeouts(way or f"to {slowest[0]}", sums, None)]
+
+
+def _check_node(node: NodeStatus) -> Finding:
+    check = Check("node", node.name)
+    if node.online:
+        return check.ok(f"online over {node.transport} from {node.source}, {node.rtt_ms} ms")
+    last = f"; its last error: {node.last_error.message}" if node.last_error else ""
+    if not node.joined:
+        fix = "start its agent, or run `tunnel doctor --join TOKEN` there"
+        return check.warn(f"invited, but has not joined{last}", fix)
+    return check.fault(
+        f"the {node.role} {node.name} is offline{last}",
+        f"run `tunnel doctor` on it, or `tunnel revoke {node.name}` if it is gone for good",
+        fatal=node.role is Role.MEMBER,  # workers come and go
+    )
+
+
+def _served_ports(pid: int, listen: Address, public: Address) -> set[int]:
+    """Empty, or another process's, if the relay is in another process namespace."""
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error:
+        return set()
+
+    def serves(host: str) -> bool:
+        # With its wildcard taken, a relay binds whichever single addresses are left.
+        ip = as_ip(host)
+        outward = ip and not (ip.is_loopback or ip.is_link_local)
+        return host == listen.host or bool(outward and (":" in host) == (":" in public.host))
+
+    bound = (each.laddr for each in sockets if each.status == psutil.CONN_LISTEN)
+    return {address.port for address in bound if address and serves(address.ip)}
+
+
+async def _taken(target: Target, port: int) -> Finding:
+    search = partial(find_listeners, port, suspects=set(), budget=limits.SEARCH_BUDGET)
+    holder = next((e for e in await trio.to_thread.run_sync(search) if e.here and e.program), None)
+    who = f"{holder.program} (pid {holder.pid})" if holder else "another program"
+    return Check("address", str(target)).fail(
+        f"the relay cannot listen on its port {port}: {who} holds it",
+        "stop that program or move it; the relay takes the port by itself once it is free",
+    )

@@ -1,0 +1,56 @@
+"""What is known of the agent or the relay before the checks begin."""
+
+import socket
+from pathlib import Path
+
+import trio
+from msgspec import Struct
+
+from tunnel.admin.client import open_flow
+from tunnel.admin.status import AgentDetails, Status
+from tunnel.doctor import limits
+from tunnel.errors import TunnelError
+from tunnel.identity import Identity
+from tunnel.protocol.directory import Directory, Node, Target
+from tunnel.protocol.enrolment import Enrolment
+
+
+class Running(Struct, frozen=True):
+    state: Path
+    status: Status
+    directory: Directory
+
+    async def open_flow(self, target: Target) -> socket.socket:
+        """A non-blocking socket to `target`, by the process's own links. Raises TunnelError."""
+        with trio.move_on_after(limits.PATIENCE):
+            flow = await trio.to_thread.run_sync(
+                open_flow, self.state, target, abandon_on_cancel=True
+            )
+            flow.setblocking(False)
+            return flow
+        raise TunnelError(
+            f"{target} did not accept a connection in {limits.PATIENCE:g} s; "
+            f"run `tunnel doctor` on {target.node}"
+        )
+
+    def online(self, name: str) -> bool:
+        node = self.status.node(name)
+        return bool(node and node.online)
+
+
+class AgentSubject(Struct, frozen=True):
+    state: Path
+    details: AgentDetails  # of the running agent, or else of its settings
+    running: Running | None
+    enrolment: Enrolment | None  # None while a running agent has yet to join
+    identity: Identity | None  # None unless a relay should know it
+
+    @property
+    def node(self) -> Node | None:
+        running = self.running
+        return running.directory.nodes.get(running.status.name) if running else None
+
+    @property
+    def linked(self) -> Running | None:
+        running = self.running
+        return running if running and any(each.online for each in running.status.relays) else None

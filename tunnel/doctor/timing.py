@@ -1,0 +1,66 @@
+"""Times round trips through the tunnel, and holds them against etcd's timeouts."""
+
+import statistics
+from collections.abc import Sequence
+
+import trio
+
+from tunnel.bench.report import EtcdTimeouts, Latency, supported_timeouts
+from tunnel.doctor import limits
+from tunnel.doctor.etcd_flags import DEFAULT_TIMEOUTS
+from tunnel.doctor.finding import Check, Finding
+from tunnel.doctor.subject import Running
+from tunnel.errors import TunnelError
+from tunnel.protocol.directory import RESPONDER, Target
+
+_ROUND_TRIPS_PER_ELECTION = 10  # etcd's own rule
+
+
+async def time_echoes(running: Running, node: str) -> list[float]:
+    """Milliseconds for each of a few echoes from the node's agent; none if it does not answer."""
+    times: list[float] = []
+    try:
+        with trio.socket.from_stdlib_socket(
+            await running.open_flow(Target(node, RESPONDER))
+        ) as flow:
+            deadline = trio.current_time() + limits.ECHO_BUDGET
+            while len(times) < limits.ECHOES:
+                began = trio.current_time()
+                if began > deadline and len(times) >= limits.FEWEST_ECHOES:
+                    break
+                with trio.fail_after(limits.PATIENCE):
+                    await flow.send(b"?")
+                    if not await flow.recv(1):
+                        break
+                times.append((trio.current_time() - began) * 1000)
+    except (TunnelError, OSError, trio.TooSlowError):
+        return []
+    return times
+
+
+def check_timeouts(way: str, times: Sequence[float], actual: EtcdTimeouts | None) -> Finding:
+    """`times` are the round trips of `way`. `actual` is None if etcd's values are not known."""
+    check = Check("timeouts", "etcd")
+    median, worst = statistics.median(times), max(times)
+    ninetieth = sorted(times)[(len(times) * 9 - 1) // 10]
+    needed = supported_timeouts(Latency(median, ninetieth, worst, worst, worst))
+    measured = f"the round trip {way} is {median:.1f} ms, at worst {worst:.1f}"
+    if needed is None:
+        return check.fail(f"{measured}: no etcd timeout covers that", "move the members closer")
+    used = actual or DEFAULT_TIMEOUTS
+    values = (
+        f"{'its' if actual else 'the default'} heartbeat of {used.heartbeat_interval_ms} ms "
+        f"and election timeout of {used.election_timeout_ms} ms"
+    )
+    # A few slow echoes may be chance, so only the median can fail the check.
+    always = used.election_timeout_ms < _ROUND_TRIPS_PER_ELECTION * median
+    at_times = needed != DEFAULT_TIMEOUTS and used.election_timeout_ms < needed.election_timeout_ms
+    if not (always or at_times):
+        return check.ok(f"{measured}, which suits {values}")
+    return check.fault(
+        f"{measured}, too long for {values}",
+        f"start every member with --heartbeat-interval={needed.heartbeat_interval_ms} "
+        f"--election-timeout={needed.election_timeout_ms}, or with what `tunnel bench` finds "
+        "in a longer run",
+        fatal=always and actual is not None,
+    )
