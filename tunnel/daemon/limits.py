@@ -10,8 +10,9 @@ LOG_FLUSH_SECONDS = 1.0  # at exit
 LOG_VALUE_CHARACTERS = 1000  # our longest advice fits; a peer's essay does not
 
 MAX_DESCRIPTORS = 1 << 20  # the kernel's usual ceiling, for when the hard limit is higher still
-# The byte path makes many short-lived objects and few cycles; CPython's 700 collects too often.
-GC_YOUNG_OBJECTS = 10_000
+# A closed connection is a cycle of few objects that hold much native memory, so it must not wait
+# long. Full collections stay rare in a large process: CPython wants a quarter's growth for one.
+GC_THRESHOLDS = (1000, 1, 1)
 
 HTTP_REQUEST_BYTES = 8192  # a scraper's request is about 300
 HTTP_SECONDS = 5.0  # for the whole exchange

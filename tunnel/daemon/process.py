@@ -24,7 +24,7 @@ from tunnel.daemon.limits import (
     DRAIN_POLL_SECONDS,
     DRAIN_SECONDS,
     FAREWELL_SECONDS,
-    GC_YOUNG_OBJECTS,
+    GC_THRESHOLDS,
     MAX_DESCRIPTORS,
 )
 from tunnel.daemon.logs import LogWriter, logging_to_stderr
@@ -117,7 +117,7 @@ class _Process(Generic[S]):
                 nursery.start_soon(serve_admin, admin, self._handlers(daemon), self._events)
                 nursery.start_soon(self._reload_when_asked, daemon)
                 gc.freeze()  # what start-up made lives for ever, so no collection need walk it
-                gc.set_threshold(GC_YOUNG_OBJECTS)
+                gc.set_threshold(*GC_THRESHOLDS)
                 systemd.notify("READY=1")
                 await self._stop_asked.wait()
                 await self._drain(daemon)
