@@ -1,6 +1,7 @@
 """Sets etcd up as a user does: by pasting what `tunnel advertise` prints into a shell."""
 
 import json
+import re
 
 from tests.lab import programs
 from tests.lab.etcd import Member
@@ -36,8 +37,12 @@ class Advice:
             self.paste(step)
 
     def start(self, *more_flags) -> Member:
+        """Paste the `etcd` command, with these flags in place of any of the same names."""
+        command = self.steps["start"]
+        for flag in more_flags:
+            command = re.sub(rf"'?{flag.partition('=')[0]}=\S*", "", command)
         # bash replaces itself with a lone command, so signals reach etcd.
-        shell = ("bash", "-c", f'{self.steps["start"]} "$@"', "bash", *more_flags)
+        shell = ("bash", "-c", f'{command} "$@"', "bash", *more_flags)
         pki = self.pki if "certificate" in self.steps else None
         return Member(self.host, self.name, *shell, pki=pki, env=self._env)
 

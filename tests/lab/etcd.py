@@ -47,7 +47,7 @@ def start_member(
     """Start `name`, of the cluster whose members advertise `peer_urls`, a dict by name.
 
     It listens on all addresses, for clients on `port` and for peers on the next. With an
-    `authority`, both need certificates. A flag in `flags` overrides the one made here.
+    `authority`, both need certificates. `flags` come last; repeated URL flags add up.
     """
     scheme = "https" if authority else "http"
     client_url = client_url or f"{scheme}://{host.address}:{port}"

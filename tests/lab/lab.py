@@ -14,7 +14,7 @@ from tunnel.demo.daemons import Relay, loopback_flags
 from tunnel.demo.host import NamespacesRefused
 from tunnel.demo.processes import ProcessGroup
 
-LOG_LINES_SHOWN = 60
+LOG_LINES_SHOWN = 40
 
 
 class Lab:

@@ -89,6 +89,8 @@ def advise(
         if way != "proxy":
             client = steps.Client(urls(client_listen)[0], key_pair, environment)
             todo.append(steps.update(name, peer_urls, client))
+            tunnel_only = urls(listening(status, node, PEER, on_lan=False))
+            todo.append(steps.close_old_way(name, ",".join(tunnel_only)))
     else:
         todo.append(steps.start(f"On {name}: start etcd.", flags, environment))
     if existing:

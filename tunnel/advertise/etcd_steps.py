@@ -118,6 +118,15 @@ def update(name: str, peer_urls: Sequence[str], client: Client) -> Step:
     )
 
 
+def close_old_way(name: str, listen_urls: str) -> Step:
+    return Step(
+        "finish",
+        "etcd keeps using old URLs while they answer. When all members have moved, restart them "
+        f"in turn once more, {name} with this flag in place of the one above:",
+        comment(shlex.quote(f"--listen-peer-urls={listen_urls}")),
+    )
+
+
 def _member_id(name: str) -> str:
     program = shlex.quote(f'$3 == "{name}" {{print $1}}')
     return f"\"$(cluster member list | awk -F', ' {program})\""
