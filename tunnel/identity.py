@@ -50,7 +50,7 @@ class Identity:
             key = Ed25519PrivateKey.from_private_bytes(stored.ed25519)
         except OSError as error:
             raise TunnelError(f"cannot read the key {path} ({error.strerror})") from error
-        except (msgspec.DecodeError, ValueError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise TunnelError(f"{path} is not a tunnel key; restore it from a backup") from error
         if stored.format > KEY_FORMAT:
             raise TunnelError(f"the key {path} was written by a newer tunnel; upgrade this one")

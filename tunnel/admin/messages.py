@@ -80,7 +80,7 @@ def decode_reply(line: bytes, kind: type[T]) -> T:
         reply = msgspec.json.decode(line, type=_Reply)
         if reply.failure is None:
             return msgspec.json.decode(reply.result, type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise TunnelError(
             f"cannot read the process's answer ({error}); restart it if tunnel was upgraded"
         ) from error

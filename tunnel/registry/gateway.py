@@ -16,6 +16,7 @@ from tunnel.registry.store import StoreUnavailable
 
 T = TypeVar("T")
 _FAILURES = (httpx.HTTPError, OSError, trio.BrokenResourceError)
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Refusal(msgspec.Struct):
@@ -38,7 +39,7 @@ class Gateway:
                 if reply.is_success:
                     return msgspec.json.decode(reply.content, type=reply_type)
                 failures.append(f"{endpoint}: {_explain_refusal(reply)}")
-            except (*_FAILURES, msgspec.DecodeError) as error:
+            except (*_FAILURES, *_MALFORMED) as error:
                 failures.append(f"{endpoint}: {_explain(error)}")
             self._endpoints.remove(endpoint)
             self._endpoints.append(endpoint)
@@ -103,14 +104,14 @@ def _explain_refusal(reply: httpx.Response) -> str:
         return "no JSON gateway there; give etcd's client URL, and set its enable-grpc-gateway"
     try:
         return msgspec.json.decode(reply.content, type=_Refusal).message[:200]
-    except msgspec.DecodeError:
+    except _MALFORMED:
         return f"HTTP {reply.status_code} {' '.join(reply.text[:200].split())}"
 
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, httpx.TimeoutException):
         return f"no answer in {ETCD_PATIENCE_SECONDS:.0f} s"
-    if isinstance(error, msgspec.DecodeError):
+    if isinstance(error, _MALFORMED):
         return "the answer is not etcd's"
     while True:  # the innermost error has the reason
         if isinstance(error, BaseExceptionGroup):

@@ -66,7 +66,7 @@ class Ledger:
         for name, value in changes.records.items():
             try:
                 ledger._set(name, _decoder.decode(value))
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise TunnelError(
                     f"the registry's record {name!r} is damaged ({error}); restore a backup"
                 ) from error
