@@ -16,9 +16,9 @@ from tunnel.limits import (
     OFFLINE_AFTER,
     QUEUE_CAP,
 )
-from tunnel.links.connection import Connection
+from tunnel.links.connection import Connection, ignore
 from tunnel.links.lanes import BULKY, Lanes
-from tunnel.links.timers import Scheduler, Timer
+from tunnel.links.timers import Callback, Scheduler, Timer
 from tunnel.protocol.frames import CONTROL, PING, PONG, Frame
 from tunnel.protocol.messages import Drop, Message, Transport, from_frame, to_frame
 from tunnel.protocol.reasons import ProtocolError
@@ -69,6 +69,7 @@ class Link:
         self.transport: Transport = "quic"
         self.rtt = 0.0
         self.closed = False
+        self.on_overflow: Callback = ignore  # it begins to drop frames
         self._loop = loop
         self._owner = owner
         self._has_flows = has_flows
@@ -129,6 +130,8 @@ class Link:
             return
         # Small frames, heartbeats among them, have room beyond the cap.
         if connection.backlog > MIB and self._backlog() > QUEUE_CAP * (1 + (size < BULKY) / 4):
+            if not self._overflowed:
+                self.on_overflow()
             self._overflowed = True
             self._timer.set(now + _GRACE)
             return

@@ -52,7 +52,7 @@ class Hub:
         self._linked: dict[str, LinkedNode] = {}
         self._sources: dict[str, set[str]] = {}  # of each online node
         self._nodes_at: dict[str, set[str]] = {}  # the same, by address
-        self._barred_until: dict[str, float] = {}
+        self._barred: dict[str, tuple[float, Refusal]] = {}  # until when, and why
         self._newsroom = Newsroom(self.switch, self._linked)
         self._draining = False
 
@@ -126,7 +126,7 @@ class Hub:
         name = linked.node.name
         text = f"{name} broke the protocol ({error}), and is kept out for {PENALTY:g} s"
         self._events.warn("protocol_violation", text, node=name)
-        self._barred_until[name] = self._loop.now + PENALTY
+        self._barred[name] = self._loop.now + PENALTY, Refusal(text)
         self._unlink(linked, Reason.PROTOCOL, Refusal(text))
 
     def _on_hello(self, connection: Connection, hello: Hello) -> None:
@@ -159,8 +159,8 @@ class Hub:
         if not node:
             self._refuse(connection, hello, "unknown_key", self._why_not(hello))
             return
-        if self._loop.now < self._barred_until.get(name, 0):
-            self._refuse(connection, hello, "barred", Refusal(f"{name} broke the protocol"))
+        if (barred := self._barred.get(name)) and self._loop.now < barred[0]:
+            self._refuse(connection, hello, "barred", barred[1])
             return
         if hello.observe:
             self.gate.observe(connection)

@@ -33,6 +33,7 @@ class LinkedNode:
     def __init__(self, hub: NodeHolder, node: Node, incarnation: int) -> None:
         self.node = node
         self.link = Link(hub.switch.loop, self, node.name, incarnation)
+        self.link.on_overflow = self._on_overflow
         self.peer = hub.switch.meet(node.name, incarnation)
         self.ready = False  # it has the directory, and has said what it offers
         self.partners: dict[int, None] = {}  # the incarnations that have sent frames to it
@@ -118,6 +119,11 @@ class LinkedNode:
 
     def on_violation(self, link: Link, error: ProtocolError) -> None:
         self._hub.on_violation(self, error)
+
+    def _on_overflow(self) -> None:
+        name = self.node.name
+        text = f"{name} reads too slowly for what is sent to it; some frames must be sent again"
+        self._hub.switch.events.warn("limit_reached", text, reason="queue", node=name)
 
     def _introduce(self, addressee: "LinkedNode") -> bool:
         if addressee is self:

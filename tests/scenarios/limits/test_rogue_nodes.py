@@ -1,0 +1,185 @@
+"""An enrolled node that breaks the protocol pays for it alone."""
+
+import itertools
+import ssl
+
+import pytest
+from cryptography import x509
+
+from tests.scenarios.limits.mocks import MockNode, number_for, opening
+from tests.scenarios.limits.strangers import tls_context
+from tunnel.demo.processes import wait_for
+from tunnel.identity import Identity, key_of
+from tunnel.limits import FIRST_WINDOW, MAX_PAYLOAD, MAX_WORKER_FLOWS, OFFER_BURST, QUEUE_CAP
+from tunnel.protocol.directory import RESPONDER, Directory
+from tunnel.protocol.frames import DATA, FIN, PING, RESET, Frame, FrameReader
+from tunnel.protocol.handshake import answer_challenge
+from tunnel.protocol.messages import Hello, Offer, Presence, Sighting, from_frame, to_frame
+from tunnel.protocol.reasons import Reason
+from tunnel.registry import token
+
+pytestmark = pytest.mark.lab
+_names = (f"rogue{number}" for number in itertools.count())
+
+
+def ignoring_credit(own, other):
+    return opening(RESPONDER, number_for(own, other), bytes(FIRST_WINDOW + 1))
+
+
+def opening_the_other_ends_number(own, other):
+    return opening(RESPONDER, number_for(other, own))
+
+
+def speaking_as_the_relay(own, other):
+    frame = to_frame(Presence((Sighting("b", own, reachable=True),)))
+    frame.note = 1 << 30
+    return frame
+
+
+def sending_a_directory(own, other):
+    frame = to_frame(Directory(1 << 60))
+    frame.note = 1 << 30
+    return frame
+
+
+def sending_as_itself_to_itself(own, other):
+    return Frame(DATA, peer=own, flow=1, payload=b"x")
+
+
+def sending_too_large_a_frame(own, other):
+    return Frame(DATA, flow=1, payload=bytes(MAX_PAYLOAD + 1))
+
+
+@pytest.mark.parametrize(
+    ("offence", "transport", "named"),
+    [
+        (ignoring_credit, "quic", "ignores the credit"),
+        (opening_the_other_ends_number, "tls", "other end's flow number"),
+        (speaking_as_the_relay, "quic", "may not send Presence"),
+        (sending_as_itself_to_itself, "tls", "its own sender"),
+        (sending_too_large_a_frame, "tls", "over the limit"),
+    ],
+)
+def test_an_offence_against_the_relay_costs_the_link(site, offence, transport, named):
+    before = site.count("protocol_violation")
+    with site.unharmed_flows(), MockNode(site.relay, next(_names), transport=transport) as rogue:
+        rogue.send(offence(rogue.incarnation, rogue.link.incarnation))
+        site.relay.process.wait_for_log(f"refused {rogue.name} at")  # it tried to come back
+        wait_for(lambda: named in str(rogue.events.problems), "the offender to be told why")
+        assert not rogue.link.connections
+        assert not site.relay.node(rogue.name)["online"]
+    assert site.count("protocol_violation") == before + 1
+
+
+@pytest.mark.parametrize(
+    "offence", [ignoring_credit, opening_the_other_ends_number, sending_a_directory]
+)
+def test_an_offence_against_an_agent_gets_the_sender_shunned_and_not_the_relay(site, offence):
+    with site.unharmed_flows(), MockNode(site.relay, next(_names)) as rogue:
+        site.a.wait_until_online(rogue.name)
+        victim = rogue.peer("a").incarnation
+        frame = offence(rogue.incarnation, victim)
+        frame.peer = victim
+        rogue.send(frame)
+        site.a.process.wait_for_log(f"{rogue.name} broke the protocol")
+
+        rogue.note_resets(rogue.peer("b"))
+        for name in ("a", "b"):  # only `b` will still listen
+            other = rogue.peer(name).incarnation
+            rogue.send(opening("shunned", number_for(rogue.incarnation, other, 2000), peer=other))
+        wait_for(lambda: rogue.resets, "the answer of b")
+    assert "shunned" not in site.a.log()
+    assert "the relay at" not in site.a.log()
+
+
+def test_a_forged_sender_on_a_direct_link_costs_that_link(site):
+    with (
+        site.unharmed_flows(),
+        MockNode(site.relay, next(_names), transport="auto", direct=True) as rogue,
+    ):
+        site.a.wait_until_online(rogue.name)
+        victim = rogue.peer("a")
+        rogue.do(rogue.spoke.switch.on_flow, victim)
+        wait_for(lambda: victim.path is not rogue.link, "a direct link")
+        direct = victim.path
+        rogue.do(direct.send, Frame(RESET, peer=rogue.peer("b").incarnation, flow=2))
+        site.a.process.wait_for_log(f"{rogue.name} broke the protocol (a frame for or from a third")
+        wait_for(lambda: direct.closed, "the link's end")
+
+
+def test_the_numbers_of_other_nodes_flows_mean_nothing_from_another_sender(site):
+    numbers = range(400)  # all that this site has used
+    with site.unharmed_flows(), MockNode(site.relay, next(_names)) as rogue:
+        peers = [rogue.spoke.switch.peers[rogue.link.incarnation]]
+        for agent, name in ((site.a, "a"), (site.b, "b")):
+            agent.wait_until_online(rogue.name)
+            peers.append(rogue.peer(name))
+        for peer in peers:
+            rogue.note_resets(peer)
+            for number in numbers:
+                rogue.do(peer.send, Frame(DATA, flow=number, payload=b"injected"))
+                rogue.do(peer.send, Frame(FIN, flow=number))
+                rogue.do(peer.send, Frame(RESET, flow=number))
+        wait_for(lambda: len(rogue.resets) == 2 * len(peers) * len(numbers), "every answer")
+        assert set(rogue.resets) <= {Reason.UNKNOWN_FLOW, Reason.RESET}
+
+
+def test_the_relay_refuses_a_worker_that_skips_its_own_check_of_the_role(site):
+    with MockNode(site.relay, next(_names), "worker") as rogue:
+        member = rogue.peer("a")
+        rogue.note_resets(member)
+        rogue.do(member.send, opening("echo", number_for(rogue.incarnation, member.incarnation)))
+        assert wait_for(lambda: rogue.resets, "the refusal") == [Reason.FORBIDDEN]
+    assert f"flow from {rogue.name}" not in site.a.log()
+
+
+def test_a_worker_gets_no_flow_past_its_limit(site):
+    with site.unharmed_flows(), MockNode(site.relay, next(_names), "worker") as rogue:
+        site.a.wait_until_online(rogue.name)
+        member, answers = rogue.peer("a"), []
+        member.receive = answers.append
+        numbers = [
+            number_for(rogue.incarnation, member.incarnation, index)
+            for index in range(1, MAX_WORKER_FLOWS + 3)
+        ]
+        rogue.send(*(opening(RESPONDER, each, peer=member.incarnation) for each in numbers))
+        wait_for(lambda: sum(each.kind == RESET for each in answers) == 2, "two refusals")
+        assert {each.note for each in answers if each.kind == RESET} == {Reason.LIMIT}
+        assert site.a.node(rogue.name)["flows"] == MAX_WORKER_FLOWS
+        assert site.count("flow_reset", "limit", site.a) == 2
+        site.relay.cli("revoke", rogue.name)
+        site.a.wait_until(lambda _: not site.a.node(rogue.name)["flows"], "its flows to end")
+
+
+def test_a_node_that_keeps_changing_its_services_is_paced(site):
+    with MockNode(site.relay, next(_names)) as rogue:
+        for number in range(100):
+            rogue.do(rogue.spoke.offer, {f"s{number}": 1})
+        site.relay.process.wait_for_log(f"{rogue.name} keeps changing its services")
+        assert site.count("limit_reached", "offers") >= 1
+        own = [name for name in site.relay.node(rogue.name)["services"] if name.startswith("s")]
+        assert len(own) <= OFFER_BURST
+
+
+@pytest.mark.heavy
+def test_a_node_that_never_reads_loses_its_link_at_the_queues_limit(site):
+    name = next(_names)
+    invite, identity = token.decode(site.relay.invite(name)), Identity()
+    context, before = tls_context(), site.count("protocol_violation")
+    pings = Frame(PING).encode() * 10_000
+
+    with site.unharmed_flows(), context.wrap_socket(site.a.host.connect(invite.relays[0])) as tls:
+        key = key_of(x509.load_der_x509_certificate(tls.getpeercert(binary_form=True)))
+        challenge = from_frame(FrameReader().feed(tls.recv(4096), MAX_PAYLOAD)[0])
+        hello = Hello(0, name, identity.public, bytes(16), 0, invite.secret)
+        hello = answer_challenge(challenge, key, invite.pin, identity, hello)
+        tls.sendall(to_frame(hello).encode())
+        tls.recv(4096)
+        offer = to_frame(Offer({}))
+        offer.note = 1
+        tls.sendall(offer.encode())
+        with pytest.raises((ConnectionError, ssl.SSLEOFError)):
+            for _ in range(3 * QUEUE_CAP // len(pings)):
+                tls.sendall(pings)
+        site.relay.process.wait_for_log(f"{name} broke the protocol (it does not read its link)")
+    assert site.count("protocol_violation") == before + 1
