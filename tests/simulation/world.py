@@ -72,7 +72,7 @@ class Process:
 class Socket:
     """One end of a TCP connection on one host. Watching it is level-triggered, like epoll."""
 
-    family = socket.AF_INET
+    family = socket.AF_UNIX  # it has no kernel queue to ask about
 
     def __init__(self, clock):
         self.clock = clock

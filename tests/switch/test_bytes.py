@@ -17,6 +17,7 @@ from tests.lab.lab import Lab
 from tunnel.demo.daemons import free_ports
 from tunnel.demo.processes import wait_for
 from tunnel.limits import MAX_WINDOW, MIB
+from tunnel.switch.last_words import unsent
 
 pytestmark = pytest.mark.lab
 
@@ -129,6 +130,22 @@ def test_last_words_arrive_before_a_reset(way):
     assert client.recv(99) == b"bad certificate"
     with pytest.raises(ConnectionResetError):
         client.recv(1)
+
+
+def test_a_long_answer_reaches_a_slow_reader_before_the_reset(way):
+    client, server = way.pair()
+    server.settimeout(0.3)
+    written = 0
+    with pytest.raises(TimeoutError):  # until every buffer on the way is full
+        while written < 200 * MIB:
+            written += server.send(bytes(MIB))
+    handed_over = written - unsent(server)
+    break_off(server)
+    received = 0
+    with pytest.raises(ConnectionResetError):
+        while data := client.recv(MIB):
+            received += len(data)
+    assert received >= handed_over
 
 
 def test_a_stopped_reader_costs_one_window_and_holds_up_no_other_flow(way):

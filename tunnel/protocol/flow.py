@@ -22,7 +22,6 @@ class Flow:
         "_emit",
         "_progress",
         "_resent_for",
-        "_silent",
         "_sync_at",
         "_sync_wait",
         "_told_credit",
@@ -31,6 +30,7 @@ class Flow:
         "number",
         "opening",
         "outbound",
+        "silent",
     )
 
     def __init__(
@@ -42,7 +42,7 @@ class Flow:
         self.outbound = Outbound(budget)
         self.heard_at = now  # or when it last had nothing to wait for
         self._emit = emit
-        self._silent = not opening
+        self.silent = not opening
         self._ack_owed = self._ack_at_once = False
         self._told_credit = FIRST_WINDOW
         self._asked = self._answered = self._resent_for = 0  # serial numbers of SYNCs
@@ -60,7 +60,7 @@ class Flow:
         self._send(ACK)
 
     def accept(self) -> None:
-        self._silent = False
+        self.silent = False
         self._ack_owed = True
 
     def send(self, data: bytes, now: float) -> None:
@@ -95,7 +95,7 @@ class Flow:
             self.inbound.end_at(frame.offset)
         elif kind == SYNC:
             self._ack_at_once = True
-            if not self._silent:
+            if not self.silent:
                 self._send(REPORT, note=frame.note, offset=frame.offset)
         elif kind == REPORT:
             self._resend(frame)
@@ -108,18 +108,18 @@ class Flow:
             due = self._ack_at_once or (self._ack_owed and self.outbound.finished)
         else:
             due = self._ack_at_once or inbound.credit - self._told_credit > inbound.window >> 2
-        if due and not self._silent:
+        if due and not self.silent:
             self._send(ACK)
 
     def sync(self) -> None:
         """Ask what the other end has; whatever it lacks is then sent again."""
-        if not (self._silent or self.done):
+        if not (self.silent or self.done):
             self._asked += 1
             self._send(SYNC, note=self._asked, offset=self.outbound.sent)
 
     def tick(self, now: float) -> bool:
         """Do what has waited long enough, and say whether more ticks are needed."""
-        if self._silent:
+        if self.silent:
             return False
         if self._ack_owed:
             self._send(ACK)
@@ -142,7 +142,7 @@ class Flow:
         return True
 
     def release(self) -> None:
-        self._silent = True
+        self.silent = True
         self.inbound.release()
         self.outbound.release()
 

@@ -12,6 +12,7 @@ from tunnel.protocol.flow import Flow
 from tunnel.protocol.frames import Frame
 from tunnel.protocol.opening import Opening
 from tunnel.protocol.reasons import Reason, Refused
+from tunnel.switch.last_words import LastWords, unsent
 
 _LINGER_CLEAN = struct.pack("ii", 0, 0)
 
@@ -27,6 +28,7 @@ class BridgeOwner(Protocol):
 class Bridge:
     __slots__ = (
         "_backlog",
+        "_last_words",
         "_loop",
         "_owner",
         "_reading",
@@ -53,6 +55,7 @@ class Bridge:
         self._sock: socket.socket | None = None
         self._backlog = bytearray()  # what the socket has not taken yet; at most one window
         self._reading = self._writing = self._shut = False
+        self._last_words: LastWords | None = None  # once either user has broken off
 
     def attach(self, sock: socket.socket, head: bytes = b"") -> None:
         """Take over `sock`. `head` is what was already read from it, at most a first window."""
@@ -76,13 +79,13 @@ class Bridge:
             self._write()
         else:
             self._read()
-            if not self.flow.outbound.sent and not self.ended:
+            if not self.flow.outbound.sent and not self._last_words:
                 self.flow.announce()
         if not self.ended:
             self._owner.unsettle(self)
 
     def ask(self) -> None:
-        """Open before there is a socket, and have the exit answer at once."""
+        """Have the other end answer at once. This opens a flow that has no socket yet."""
         self.flow.sync()
         self._owner.unsettle(self)
 
@@ -100,6 +103,26 @@ class Bridge:
         if self.on_verdict:
             self._give_verdict(refusal)
 
+    def on_reset(self, refusal: Refused) -> None:
+        """The other end has cut the flow. If its user did, what came before is still delivered."""
+        sock = self._sock
+        if self._last_words and self.flow.silent:
+            return
+        if not sock or self._last_words or refusal.reason is not Reason.RESET:
+            self.abort(refusal, tell=False)
+            return
+
+        def deliver_the_rest() -> int | None:
+            try:
+                with suppress(BlockingIOError):
+                    del self._backlog[: sock.send(self._backlog) if self._backlog else 0]
+                return len(self._backlog) + unsent(sock) or None
+            except OSError:
+                return None
+
+        self.flow.silent = True
+        self._part(sock, deliver_the_rest, lambda: self.abort(refusal, tell=False))
+
     def receive(self, frame: Frame) -> None:
         flow = self.flow
         data = flow.receive(frame, self._loop.now)
@@ -107,7 +130,7 @@ class Bridge:
             self._owner.unsettle(self)
         if self.on_verdict:
             self._give_verdict(None)
-        if data:
+        if data and not self._last_words:
             if self._backlog or not self._sock:
                 self._backlog += data
             elif (count := self._deliver(self._sock, data)) < len(data) and not self.ended:
@@ -156,7 +179,7 @@ class Bridge:
     def _review(self) -> None:
         """Pass on the other end's FIN, end if all is done, and watch for what can go on."""
         flow, sock = self.flow, self._sock
-        if self.ended or not sock:
+        if self._last_words or not sock:
             return
         if flow.inbound.finished and not self._backlog and not self._shut:
             self._shut = True
@@ -186,16 +209,38 @@ class Bridge:
             self._loop.watch(self._sock, None, None)
 
     def _on_error(self, error: OSError) -> None:
-        assert self._sock
-        # Last words, such as a TLS alert or an HTTP error, go ahead of the reset.
-        with suppress(OSError):
-            while (room := self.flow.outbound.room()) and (data := self._sock.recv(room)):
-                self.flow.send(data, self._loop.now)
+        """The user's socket is broken. What it still holds goes ahead of the reset."""
+        flow, sock = self.flow, self._sock
+        assert sock
+
+        def send_the_rest() -> int | None:
+            dry = flow.outbound.finished
+            try:
+                while not dry and (room := flow.outbound.room()):
+                    if data := sock.recv(room):
+                        flow.send(data, self._loop.now)
+                    dry = not data
+            except OSError:
+                dry = True
+            return None if dry and not flow.outbound.kept else flow.outbound.acked
+
         end = "the service" if self.is_exit else "the client"
-        self.abort(Refused(Reason.RESET, f"{end} broke off ({str(error.strerror).lower()})"))
+        refusal = Refused(Reason.RESET, f"{end} broke off ({str(error.strerror).lower()})")
+        self._part(sock, send_the_rest, lambda: self.abort(refusal))
+        if not self.ended:
+            self.ask()
+
+    def _part(
+        self, sock: socket.socket, step: Callable[[], int | None], done: Callable[[], None]
+    ) -> None:
+        self._loop.watch(sock, None, None)
+        self._last_words = LastWords(self._loop, step, done)
+        self._last_words.advance()
 
     def _end(self, refusal: Refused | None, tell: bool) -> None:
         self.ended = True
+        if self._last_words:
+            self._last_words.cancel()
         if sock := self._sock:
             self._loop.watch(sock, None, None)
             if not refusal:

@@ -116,7 +116,7 @@ class Peer:
         elif frame.kind > LOST:
             raise ProtocolError(f"a frame of kind {frame.kind} among a flow's")
         elif bridge:
-            bridge.abort(_refusal_in(frame), tell=False)
+            bridge.on_reset(_refusal_in(frame))
         elif opening and self._ledger.is_new(frame):
             bridge = self._add(frame.flow, opening, b"")
             bridge.receive(frame)
