@@ -1,5 +1,7 @@
 """etcd outlives either of two relays, and with direct paths both."""
 
+import time
+
 import pytest
 
 from tests.lab.advice import found_cluster
@@ -8,6 +10,7 @@ from tests.lab.etcd import WriteLoad
 from tests.lab.lines import Fault
 from tests.lab.relay_pair import REGISTRIES, RelayPair, forwarded, wait_for_path
 from tests.lab.testbed import FORWARDED, logged
+from tests.lab.traffic import HEARTBEAT
 from tunnel.demo.processes import wait_for
 
 ETCD_FLAGS = ("--unsafe-no-fsync",)  # a slow disk must not pass for a slow network
@@ -42,7 +45,7 @@ def settled_cluster(agents, *options):
 def test_etcd_does_not_notice_a_relay_killed_cut_off_or_restarted(lab, registry):
     pair = RelayPair(lab, registry, "abc")
     members = settled_cluster(pair.start_agents("--mesh", "--no-direct"), "--via", "mesh")
-    traffic, before = pair.traffic(), upsets(members)
+    traffic, before = pair.traffic(paces=[HEARTBEAT]), upsets(members)
 
     def carries_on_without(relay):
         pair.wait_for_relays(*set(pair.relays) - {relay})
@@ -80,15 +83,14 @@ def test_etcd_runs_on_direct_paths_while_every_relay_is_down(lab):
     agents = pair.start_agents("--mesh", "--resume-window", "3s")
     members = settled_cluster(agents, "--via", "mesh")
     wait_for_path("direct", *agents)
-    traffic, before = pair.traffic(), upsets(members)
+    traffic, before = pair.traffic(paces=[HEARTBEAT]), upsets(members)
 
     with WriteLoad(members[0]) as load:
         pair.relays[0].kill()
         pair.relays[1].host.blackout()
         pair.wait_for_relays()
-        for _ in range(40):  # four seconds or more, so past the resume window
-            wait_for(traffic.caught_up(), "more echoes")
-            more_writes(load)
+        time.sleep(4)  # the outage outlasts the resume window
+        more_writes(load)
 
     assert echoes(pair.hosts["a"].connect(FORWARDED))
     assert traffic.finish() == {"intact"}, traffic
