@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tests.lab import programs
 from tests.lab.lines import Fault, Line
+from tests.lab.packages import Unavailable
 from tunnel.address import Address
 from tunnel.demo import host, network
 from tunnel.demo.daemons import TUNNEL
@@ -87,6 +88,8 @@ class Host(host.Host):
     @contextmanager
     def capture(self, expression=""):
         """Yields a pcap file of the host's packets, which is whole once the block ends."""
+        if Path("/proc/self/setgroups").read_text().strip() == "deny":
+            raise Unavailable("tcpdump does not run in a user namespace; it needs real root")
         file = Path(self.folder, f"{len(self.group.processes)}.pcap")
         tcpdump = self.start(
             *(programs.find("tcpdump"), "-i", "any", "-n", "--immediate-mode", "-B", 65536),
