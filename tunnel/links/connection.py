@@ -42,6 +42,7 @@ class Connection(ABC):
         self.on_secured: Callable[[Connection], None] = ignore
         self.on_frame: Callable[[Connection, Frame], None] = ignore
         self.on_part: Callable[[Connection], None] = ignore  # a frame has begun to arrive
+        self.on_moved: Callable[[], None] = ignore  # the other end has a new address
         self.on_closed: Callable[[Connection, Exception], None] = ignore
 
     @abstractmethod

@@ -111,6 +111,7 @@ class Link:
     def adopt(self, connection: Connection) -> None:
         connection.on_frame = self._on_frame
         connection.on_part = self._use
+        connection.on_moved = self.probe  # QUIC follows to a new address, and no lane does
         connection.on_closed = self._on_closed
         self.connections.append(connection)
         self.connections.sort(key=lambda each: each.number)

@@ -76,9 +76,9 @@ class QuicConnection(Connection):
                 if self._unproven_bytes > MAX_HANDSHAKE_BYTES + self.max_payload:
                     raise ConnectionError("too many bytes before the handshake")
             self._engine.receive_datagram(datagram, name, self._loop.now)
-            if name != self._name:
-                self._name = self._engine.get_peer_address() or self._name
-                self.remote = of_socket(self._name)
+            if name != self._name and name == self._engine.get_peer_address():
+                self._name, self.remote = name, of_socket(name)
+                self.on_moved()
             self._flush_soon()
             self._handle_events()
             if self._engine.is_closing():  # skip the closing period, after which it says why
