@@ -2,6 +2,7 @@
 
 from tests.doctor.visits import ALONE, PATIENT, Visit, doctor, join_with_echo, start_etcd
 from tests.lab import advice
+from tests.lab.relay_pair import RelayPair
 from tunnel.demo.daemons import Agent
 
 
@@ -50,12 +51,12 @@ def test_a_small_mtu_is_measured_to_the_byte_and_one_observer_proves_no_nat_type
 
 def test_a_plain_etcd_on_the_mesh_only_warns_until_the_agent_loses_its_mesh(lab):
     agent = lab.relay().join(lab.hidden_host("a"), "--mesh")
-    port = agent.address_of("a", "etcd-peer").port
+    port, client_port = (agent.address_of("a", each).port for each in ("etcd-peer", "etcd-client"))
     start_etcd(
         agent,
         f"--initial-advertise-peer-urls=http://127.0.0.1:{port}",
         f"--initial-cluster=a=http://127.0.0.1:{port}",
-        "--advertise-client-urls=http://127.0.0.1:2379",
+        f"--advertise-client-urls=http://127.0.0.1:{client_port}",
         tls=False,
     )
     visit = doctor(agent).passes(warning={"exit", "anonymous"})
@@ -75,3 +76,17 @@ def test_a_token_is_checked_without_being_spent_or_leaving_a_trace(lab):
     assert relay.status()["problems"] == []
     Agent(host, "--join", token).start()
     assert relay.node("a")["joined"]
+
+
+def test_two_relays_show_a_symmetric_nat_and_the_loss_of_one_only_warns(lab):
+    pair = RelayPair(lab, "yaml", "a", rtts_ms=(0, 0))
+    router = pair.hosts["a"].router
+    router.kind = "symmetric"
+    router.forget_mappings()
+    (agent,) = pair.start_agents()
+    assert "symmetric" in doctor(agent, under=ALONE).said("nat", "warn")
+
+    pair.relays[1].stop()
+    pair.wait_for_relays(pair.relays[0])
+    visit = doctor(agent, under=ALONE).passes(warning={"exit", "relay"})
+    assert pair.relays[1].host.address in visit.said("relay", "warn")

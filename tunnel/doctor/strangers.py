@@ -26,6 +26,6 @@ async def check_anonymous(
     lacks = "a certificate" if service.startswith("etcd") else "credentials"
     return check.fault(
         f"it does not turn away clients without {lacks}: it {verdict.evidence}. {consequence}",
-        f"{QUESTIONS[service].remedy}, or reach it only by agents with --mesh",
+        QUESTIONS[service].remedy + (", or reach it only by agents with --mesh" if fatal else ""),
         fatal=fatal,
     )
