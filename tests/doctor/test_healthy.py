@@ -1,11 +1,14 @@
 """What works passes, and what merely works worse or is not started yet only warns."""
 
+import pytest
+
 from tests.doctor.visits import ALONE, PATIENT, Visit, doctor, join_with_echo, start_etcd
 from tests.lab import advice
 from tests.lab.relay_pair import RelayPair
 from tunnel.demo.daemons import Agent
 
 
+@pytest.mark.heavy  # doctor judges real round trips
 def test_a_cluster_under_mutual_tls_passes_on_an_agent_and_on_the_relay(lab):
     relay = lab.relay()
     agents = [relay.join(lab.hidden_host(name)) for name in "ab"]

@@ -19,6 +19,7 @@ from tunnel.doctor.timing import check_timeouts
         ([1] * 10, EtcdTimeouts(50, 500), "ok"),
         ([80] * 10, EtcdTimeouts(50, 500), "fail"),
         ([20] * 9 + [900], DEFAULT_TIMEOUTS, "warn"),
+        ([20] + [400] * 9, DEFAULT_TIMEOUTS, "warn"),
         ([200] * 3, DEFAULT_TIMEOUTS, "fail"),
         ([200] * 3, None, "warn"),
         ([200] * 3, EtcdTimeouts(200, 2000), "ok"),

@@ -52,8 +52,8 @@ def check_timeouts(way: str, times: Sequence[float], actual: EtcdTimeouts | None
         f"{'its' if actual else 'the default'} heartbeat of {used.heartbeat_interval_ms} ms "
         f"and election timeout of {used.election_timeout_ms} ms"
     )
-    # A few slow echoes may be chance, so only the median can fail the check.
-    always = used.election_timeout_ms < _ROUND_TRIPS_PER_ELECTION * median
+    # Slow echoes may come from a busy moment, so only the fastest can fail the check.
+    always = used.election_timeout_ms < _ROUND_TRIPS_PER_ELECTION * min(times)
     at_times = needed != DEFAULT_TIMEOUTS and used.election_timeout_ms < needed.election_timeout_ms
     if not (always or at_times):
         return check.ok(f"{measured}, which suits {values}")
