@@ -67,7 +67,7 @@ def _plot(measured: Sequence[Measured], path: Path) -> None:
         colours = ["tab:blue" if peer == "tunnel" else "silver" for peer in values]
         bars = axes.barh(list(values), medians, xerr=spread, color=colours, ecolor="dimgray")
         axes.bar_label(bars, [spell(median) for median in medians], padding=3, fontsize=9)
-        axes.set_title(textwrap.fill(label, 44), fontsize=10, loc="left")
+        axes.set_title(textwrap.fill(label, 34), fontsize=10, loc="left")
         axes.set_xticks([])
         axes.margins(x=0.2)
         axes.invert_yaxis()

@@ -53,6 +53,12 @@ def test_it_says_when_the_generator_fell_behind(report_of, conditions, behind):
     assert any("fell behind" in note for note in notes) == behind
 
 
+@pytest.mark.parametrize("count", [1, 2, 200, 5000])
+def test_the_plotted_curve_reaches_the_slowest_request(report_of, count):
+    report = report_of([1] * (count - 1) + [900])
+    assert report.curve[-1][1] == report.latency_ms.max
+
+
 def test_the_threshold_is_on_p99(report_of):
     report = report_of([1] * 98 + [20, 500])
     assert not breaches(report, 21, 0)

@@ -120,7 +120,8 @@ def _latency(histogram: HdrHistogram) -> Latency:
 
 def _curve(histogram: HdrHistogram) -> tuple[tuple[float, float], ...]:
     """Points spaced evenly over the nines, as far as the number of requests can tell."""
-    steps = math.ceil(math.log10(histogram.get_total_count()) * _CURVE_STEPS_PER_NINE)
+    # The histogram rounds to the nearest request, so the slowest lies half a request further on.
+    steps = math.ceil(math.log10(2 * histogram.get_total_count()) * _CURVE_STEPS_PER_NINE)
     percentiles = [
         round(100 - 100 * 10 ** (-step / _CURVE_STEPS_PER_NINE), 8) for step in range(1, steps + 2)
     ]
