@@ -32,7 +32,7 @@ class DiallerOwner(Protocol):
     relay: KnownRelay
     link: Link | None
 
-    def has_flows(self) -> bool: ...
+    def is_awaited(self) -> bool: ...
 
     def on_connection(self, connection: Connection, welcome: Welcome) -> None: ...
 
@@ -115,7 +115,7 @@ class Dialler:
         if self._down_at == inf:
             pace = min(URGENT_PACE * 2 ** min(tries, 10), SLOWEST_PACE)
         else:
-            pace = URGENT_PACE if tries < 2 or self._owner.has_flows() else STEADY_PACE
+            pace = URGENT_PACE if tries < 2 or self._owner.is_awaited() else STEADY_PACE
             expects_quic = "quic" in self._attempts and (not link or link.transport == "quic")
             if transport == "tls" and expects_quic:
                 due_at = max(due_at, self._down_at + HEAD_START)

@@ -71,6 +71,10 @@ class Peer:
         return self._loop.now < self._lost_at + OFFLINE_AFTER
 
     @property
+    def is_lost(self) -> bool:
+        return self._lost_at < inf
+
+    @property
     def is_held_back(self) -> bool:
         return any(bridge.flow.outbound.is_held_back for bridge in self._unsettled.values())
 

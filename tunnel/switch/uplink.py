@@ -99,6 +99,10 @@ class Uplink:
     def has_flows(self) -> bool:
         return self._switch.flow_count > 0
 
+    def is_awaited(self) -> bool:
+        """Flows that have another relay, or a direct link, do not wait for this one."""
+        return any(peer.flows and peer.is_lost for peer in self._switch.peers.values())
+
     def on_connection(self, connection: Connection, welcome: Welcome) -> None:
         if self.link and self.link.incarnation != welcome.incarnation:
             self._unlink(Reason.RESTARTED, "the relay has restarted")
