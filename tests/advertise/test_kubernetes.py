@@ -16,7 +16,8 @@ from tunnel.protocol.directory import Directory, Node, Role, Service
 
 RELAY = Address("203.0.113.1", 4433)
 KUBELET, APISERVER = Service("kubelet", 20000, 10250), Service("apiserver", 20001, 6443)
-CP1 = Node("cp-1", Role.MEMBER, "key", services=(KUBELET, APISERVER), node_ips=("10.0.1.7",))
+SERVICES = (KUBELET, APISERVER, Service("etcd-client", 20002, 2379))
+CP1 = Node("cp-1", Role.MEMBER, "key", services=SERVICES, node_ips=("10.0.1.7",))
 CP2 = replace(CP1, name="cp-2", node_ips=("10.0.2.7",))
 WORKER = Node("w", Role.WORKER, "key", services=(KUBELET,), node_ips=("10.0.9.7",))
 AWKWARD_PATH = "/run/it's a $(touch x)\nEOF\n`touch x`\n\n/p.sock"
@@ -117,6 +118,14 @@ def test_only_kubeadm_join_and_etcd_get_the_proxy_that_the_agent_already_has():
     assert [path for path, text in recipe.files.items() if "8888" in text] == [
         f"{kubeadm.PATCHES}/etcd+strategic.yaml"
     ]
+
+
+def test_every_etcd_behind_a_proxy_is_certified_for_every_members_address():
+    for_kubeadm = kubeadm.advise(on_relay(), directory(), "cp-1", None).files[kubeadm.INIT_FILE]
+    for_k3s = k3s.advise(on_relay(), directory(), "cp-1", None).files[k3s.CONFIG_FILE]
+    _, cluster = yaml.safe_load_all(for_kubeadm)
+    assert cluster["etcd"]["local"]["serverCertSANs"] == ["10.0.1.7", "10.0.2.7"]
+    assert yaml.safe_load(for_k3s)["tls-san+"] == ["10.0.1.7", "10.0.2.7"]
 
 
 def test_a_k3s_server_joins_through_a_forward_to_the_others():

@@ -8,6 +8,7 @@ from tunnel.advertise.cluster import (
     control_plane_flags,
     find_node,
     forward_flag,
+    member_ips,
     nodes_with,
     private_ip,
     proxies_of,
@@ -47,9 +48,11 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
     ]
     config["egress-selector-mode"] = "disabled"
     config["kube-apiserver-arg+"] = [f"egress-selector-config-file={EGRESS_FILE}"]
+    names = member_ips(directory)
     if node.address:
         config["advertise-address"] = node.address
-        config["tls-san+"] = [node.address]
+        names.append(node.address)
+    config["tls-san+"] = names
     flags: dict[str, tuple[str, ...]] = {"k3s server (the first)": ("--cluster-init",)}
     if others:
         agent.append(forward_flag(JOIN_ADDRESS, others))

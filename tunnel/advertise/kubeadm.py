@@ -1,4 +1,4 @@
-"""The recipe for a kubeadm node: flags for `init` and `join`, and patches for the static pods."""
+"""The recipe for a kubeadm node: what `init` and `join` get, and patches for the static pods."""
 
 from pathlib import PurePosixPath
 
@@ -10,6 +10,7 @@ from tunnel.advertise.cluster import (
     control_plane_flags,
     find_node,
     forward_flag,
+    member_ips,
     private_ip,
     proxies_of,
 )
@@ -19,6 +20,8 @@ from tunnel.errors import UsageError
 from tunnel.protocol.directory import Directory, Node, Role
 
 PATCHES = "/etc/kubernetes/tunnel/patches"
+INIT_FILE = "/etc/kubernetes/tunnel/kubeadm-init.yaml"
+_PORT_CHECK = f"Port-{LOCAL_APISERVER.port}"  # fails, since the agent has that port on loopback
 _PROBES = ("livenessProbe", "readinessProbe", "startupProbe")
 _KUBELET_NOTE = "The kubelet's flags go into KUBELET_EXTRA_ARGS. It gets no HTTPS_PROXY."
 _JOIN_NOTE = "Add the credentials that `kubeadm token create --print-join-command` gives to join."
@@ -44,36 +47,42 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
     agent = [*control_plane_flags(node_ip), forward, f"--proxy=unix:{proxies.socket}"]
     files = {EGRESS_FILE: egress_selector(proxies.socket)}
     files |= _apiserver_patches(node_ip, proxies.socket)
-    notes = [_KUBELET_NOTE, _JOIN_NOTE, "Start the agent first. Only the first node runs init."]
+    notes = [
+        _KUBELET_NOTE,
+        _JOIN_NOTE,
+        "Start the agent first. Only the first node runs init; add your own settings to its file.",
+    ]
     environment = {}
     if way == "proxy":
-        advertised = node_ip
+        advertised, etcd_names = node_ip, member_ips(directory)
         variables = proxies.environment(node.node_ips)
         agent.append(f"--proxy={proxies.address}")
         files[f"{PATCHES}/etcd+strategic.yaml"] = as_yaml(_pod("etcd", env=_env(variables)))
         environment["kubeadm join"] = variables
         notes.append("kubeadm upgrade and reset dial the other members too: give them the same.")
     else:
-        advertised = _relay_address(node)
+        advertised, etcd_names = _relay_address(node), []
         # The advertised address is the relay's, so etcd cannot listen on it.
         files[f"{PATCHES}/etcd+json.yaml"] = _more_flags(
             "--listen-peer-urls=https://127.0.0.1:2380",
             "--listen-client-urls=https://127.0.0.1:2379",
         )
-    both = (
-        f"--node-name={name}",
-        f"--apiserver-advertise-address={advertised}",
-        f"--patches={PATCHES}",
-        f"--ignore-preflight-errors=Port-{LOCAL_APISERVER.port}",  # the agent has it on loopback
-    )
+    files[INIT_FILE] = _init_configuration(name, advertised, etcd_names)
     return Recipe(
         summary=f"{name} as a kubeadm control plane node, with etcd at {advertised}.",
         files=files,
         flags={
             "tunnel agent": tuple(agent),
             "kubelet": node_ip_flags(node),
-            "kubeadm init": (f"--control-plane-endpoint={LOCAL_APISERVER}", *both),
-            "kubeadm join": (str(LOCAL_APISERVER), "--control-plane", *both),
+            "kubeadm init": (f"--config={INIT_FILE}",),
+            "kubeadm join": (
+                str(LOCAL_APISERVER),
+                "--control-plane",
+                f"--node-name={name}",
+                f"--apiserver-advertise-address={advertised}",
+                f"--patches={PATCHES}",
+                f"--ignore-preflight-errors={_PORT_CHECK}",
+            ),
         },
         environment=environment,
         notes=tuple(notes),
@@ -103,6 +112,23 @@ def _relay_address(node: Node) -> str:
             f"run `tunnel node {node.name} --address IP` there, or use --via proxy"
         )
     return node.address
+
+
+def _init_configuration(name: str, advertised: str, etcd_names: list[str]) -> str:
+    """A file, because no flag of `kubeadm init` sets the names in etcd's certificates."""
+    version = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
+    init = {
+        "kind": "InitConfiguration",
+        "nodeRegistration": {"name": name, "ignorePreflightErrors": [_PORT_CHECK]},
+        "localAPIEndpoint": {"advertiseAddress": advertised},
+        "patches": {"directory": PATCHES},
+    }
+    cluster = {
+        "kind": "ClusterConfiguration",
+        "controlPlaneEndpoint": str(LOCAL_APISERVER),
+        "etcd": {"local": {"serverCertSANs": etcd_names}},
+    }
+    return "---\n".join(as_yaml({**version, **document}) for document in (init, cluster))
 
 
 def _apiserver_patches(node_ip: str, socket: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Real `kubeadm init` and `join` across NATs, with real kubelets running the static pods."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -23,12 +24,11 @@ from tests.lab.lab import Lab
 
 pytestmark = [pytest.mark.lab, pytest.mark.heavy, pytest.mark.timeout(600)]
 
-# For this version kubeadm writes flags that etcd 3.5 knows, and the lab has no later etcd.
-VERSION = "v1.33.0"
+ETCD_TAG = "3.5.16-0"  # kubeadm would write flags for 3.6, which the lab does not have
 CONTROL_PLANE = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 KUBEADM_SECONDS = 150
-# The kubelet is newer than VERSION, and the machine may be small or lack its kernel's /boot.
-NOT_CHECKED = "--ignore-preflight-errors=KubeletVersion,SystemVerification,NumCPU,Mem,Swap"
+# The machine may be small, or lack its kernel's configuration.
+NOT_CHECKED = "--ignore-preflight-errors=SystemVerification,NumCPU,Mem,Swap"
 
 
 class Kubeadm:
@@ -37,24 +37,29 @@ class Kubeadm:
         self.relay = lab.relay()
         self.machines = {}
         self._tokens = {}
-        listed = self.relay.host.run(
-            programs.find("kubeadm"), "config", "images", "list", f"--kubernetes-version={VERSION}"
-        )
-        tags = [IMAGE, *listed.stdout.split()]
+        kubeadm = programs.find("kubeadm")
+        self._version = self.relay.host.run(kubeadm, "version", "-oshort").stdout.strip()
+        images = ("config", "images", "list", f"--kubernetes-version={self._version}")
+        listed = self.relay.host.run(kubeadm, *images).stdout
+        tags = [IMAGE, *re.sub(r"/etcd:\S+", f"/etcd:{ETCD_TAG}", listed).split()]
         self._images = {
             "member": write_image(lab.folder / "member.tar", tags, *CONTROL_PLANE),
             "worker": write_image(lab.folder / "worker.tar", tags),
         }
 
-    def prepare(self, name, role):
-        """A new machine behind a NAT of its own, with its recipe's files but no agent yet."""
+    def invite(self, name, role):
+        """A new machine behind a NAT of its own."""
         host = self.lab.hidden_host(name, subnet=f"192.168.{len(self.machines) + 1}")
         host.sysctl("net.ipv4.ip_forward", 1)
-        machine = self.machines[name] = Machine(host)
+        self.machines[name] = Machine(host)
         invite = ["--node-ip", host.address]
         if self.via == "relay" and role == "member":
             invite += ["--address", self.relay.host.add_public_address()]
         self._tokens[name] = self.relay.invite(name, *invite, role=role)
+
+    def prepare(self, name, role):
+        """Write the recipe's files, and start containerd but no agent yet."""
+        machine = self.machines[name]
         paste_files(machine, self.relay, name, "kubeadm", f"--via={self.via}")
         start_containerd(machine, self._images[role])
         return advice(self.relay, name, "kubeadm", f"--via={self.via}")
@@ -87,8 +92,12 @@ class Kubeadm:
     def init(self, name):
         recipe = self.prepare(name, "member")
         self.start_agent(name, recipe)
-        options = (f"--kubernetes-version={VERSION}", "--upload-certs", "--skip-phases=addon")
-        kubeadm = self.start(name, recipe, "init", *options)
+        file = recipe["flags"]["kubeadm init"][0].removeprefix("--config=")
+        init, cluster = yaml.safe_load_all(self.machines[name].read(file))
+        cluster["kubernetesVersion"] = self._version
+        cluster["etcd"]["local"]["imageTag"] = ETCD_TAG
+        self.machines[name].write(file, yaml.safe_dump_all([init, cluster]))
+        kubeadm = self.start(name, recipe, "init", "--upload-certs", "--skip-phases=addon")
         self.finish(name, recipe, kubeadm)
         printed = kubeadm.log().split()
         self.credentials, self.certificate_key = (
@@ -122,6 +131,8 @@ def kubeadm(request):
     lab = Lab()
     request.addfinalizer(lab.cleanup.close)  # after a failure's report, which shows the logs
     kubeadm = Kubeadm(lab, request.cls.via)
+    for name in ("cp-1", *request.cls.joining):
+        kubeadm.invite(name, "member")
     kubeadm.init("cp-1")
     for name in request.cls.joining:
         kubeadm.join_control_plane(name)
@@ -149,6 +160,7 @@ class TestThroughTheProxy:
 
     def test_a_worker_cannot_join_at_localhost_until_its_agent_is_that_balancer(self, kubeadm):
         """The failure reported with kubespray, whose balancer is a pod that is not yet up."""
+        kubeadm.invite("worker", "worker")
         recipe = kubeadm.prepare("worker", "worker")
         refused = kubeadm.start("worker", recipe, "join", *kubeadm.credentials, "-v=5")
         refused.wait_for_log("dial tcp 127.0.0.1:6443: connect: connection refused")
