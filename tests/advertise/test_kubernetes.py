@@ -112,7 +112,7 @@ def test_only_kubeadm_join_and_etcd_get_the_proxy_that_the_agent_already_has():
     recipe = kubeadm.advise(on_agent(CP1, "[::1]:8888"), directory(), "cp-1", None)
     variables = {
         "HTTPS_PROXY": "http://[::1]:8888",
-        "NO_PROXY": "localhost,127.0.0.1,0.0.0.0,10.0.1.7",
+        "NO_PROXY": "localhost,127.0.0.1,0.0.0.0",
     }
     assert recipe.environment == {"kubeadm join": variables}
     assert [path for path, text in recipe.files.items() if "8888" in text] == [

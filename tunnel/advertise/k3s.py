@@ -58,7 +58,7 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
         agent.append(forward_flag(JOIN_ADDRESS, others))
         flags["k3s server (any other)"] = (f"--server=https://{JOIN_ADDRESS}",)
     # containerd inherits k3s's environment, and has no use for the tunnel.
-    variables = proxies.environment(node.node_ips) | {"CONTAINERD_NO_PROXY": "*"}
+    variables = proxies.environment(own_ips=()) | {"CONTAINERD_NO_PROXY": "*"}
     unit = "".join(f"Environment={variable}={value}\n" for variable, value in variables.items())
     return Recipe(
         summary=f"{name} as a k3s server, with etcd at {node_ip}.",

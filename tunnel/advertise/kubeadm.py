@@ -22,6 +22,7 @@ from tunnel.protocol.directory import Directory, Node, Role
 PATCHES = "/etc/kubernetes/tunnel/patches"
 INIT_FILE = "/etc/kubernetes/tunnel/kubeadm-init.yaml"
 _PORT_CHECK = f"Port-{LOCAL_APISERVER.port}"  # fails, since the agent has that port on loopback
+_UNPROXIED = {"HTTPS_PROXY": ""}  # kubeadm copies its own into the control plane's pods
 _PROBES = ("livenessProbe", "readinessProbe", "startupProbe")
 _KUBELET_NOTE = "The kubelet's flags go into KUBELET_EXTRA_ARGS. It gets no HTTPS_PROXY."
 _JOIN_NOTE = "Add the credentials that `kubeadm token create --print-join-command` gives to join."
@@ -58,7 +59,12 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
         variables = proxies.environment(node.node_ips)
         agent.append(f"--proxy={proxies.address}")
         files[f"{PATCHES}/etcd+strategic.yaml"] = as_yaml(_pod("etcd", env=_env(variables)))
-        environment["kubeadm join"] = variables
+        # With its own address in NO_PROXY, gRPC skips the proxy for all members if it is first.
+        environment["kubeadm join"] = proxies.environment(own_ips=())
+        for program in ("kube-controller-manager", "kube-scheduler"):
+            files[f"{PATCHES}/{program}+strategic.yaml"] = as_yaml(
+                _pod(program, env=_env(_UNPROXIED))
+            )
         notes.append("kubeadm upgrade and reset dial the other members too: give them the same.")
     else:
         advertised, etcd_names = _relay_address(node), []
@@ -139,8 +145,7 @@ def _apiserver_patches(node_ip: str, socket: str) -> dict[str, str]:
     )
     pod = _pod(
         "kube-apiserver",
-        # kubeadm copies its own HTTPS_PROXY into the pod.
-        env=_env({"HTTPS_PROXY": ""}),
+        env=_env(_UNPROXIED),
         volumeMounts=[
             {"name": name, "mountPath": path, "readOnly": True} for name, path, _ in mounted
         ],

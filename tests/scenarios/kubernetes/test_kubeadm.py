@@ -150,13 +150,13 @@ class TestThroughTheProxy:
         }
         assert kubeadm.etcdctl("cp-1", "get", "written-on", "--print-value-only") == "cp-3\n"
 
-    def test_the_apiserver_does_not_inherit_the_proxy_of_kubeadm_join(self, kubeadm):
+    def test_etcd_alone_gets_the_proxy(self, kubeadm):
         def proxy_of(program):
             env = kubeadm.container("cp-2", program)["env"]
             return [each.get("value") for each in env if each["name"] == "HTTPS_PROXY"]
 
         assert proxy_of("etcd") == ["http://127.0.0.1:3128"]
-        assert not any(proxy_of("kube-apiserver"))
+        assert not any(value for program in CONTROL_PLANE[1:] for value in proxy_of(program))
 
     def test_a_worker_cannot_join_at_localhost_until_its_agent_is_that_balancer(self, kubeadm):
         """The failure reported with kubespray, whose balancer is a pod that is not yet up."""
