@@ -58,6 +58,7 @@ HEAD_START = 0.2  # of QUIC over TLS, and of one address over the next
 # Strangers
 MAX_HANDSHAKES = 512  # over TLS, at once; the oldest from the busiest source makes room
 MAX_QUIC_HANDSHAKES = 128  # fewer, since a few datagrams can make aioquic hold a megabyte or two
+WASTED_TLS_PER_SECOND = 100  # by one source; or its flood would keep others in the backlog
 MAX_JOINS = 512  # waiting for the registry's store
 SPARE_DESCRIPTORS = 64  # that no client gets, so that links, joins and commands go on
 RETRY_ABOVE = 64  # handshakes; then a QUIC dialler must first prove its address

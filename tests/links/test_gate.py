@@ -21,6 +21,8 @@ def test_the_addresses_of_one_ipv6_network_count_as_one_source():
     for connection in (honest, *crowd):
         gate.take(connection)
     assert not honest.closed
+    assert gate.has_time_for_tls(honest.remote.host)
+    assert not gate.has_time_for_tls("2001:db8:2::ffff")
     assert sum(not each.closed for each in crowd) == MAX_HANDSHAKES - 1
 
 

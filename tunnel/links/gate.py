@@ -12,6 +12,7 @@ from tunnel.limits import (
     MAX_QUIC_HANDSHAKES,
     QUIC_HANDSHAKES_PER_SECOND,
     RETRY_ABOVE,
+    WASTED_TLS_PER_SECOND,
 )
 from tunnel.links.connection import Connection, ignore
 from tunnel.links.timers import Scheduler, Timer
@@ -29,6 +30,20 @@ def _site_of(host: str) -> str:
     """Whoever has one IPv6 address has its whole /64."""
     ip = as_ip(host) if ":" in host else None
     return ip.packed[:8].hex() if ip and ip.version == 6 else host
+
+
+class _Tally:
+    """Counts by site, for the present second only."""
+
+    def __init__(self) -> None:
+        self._second = 0
+        self._counts: Counter[str] = Counter()
+
+    def at(self, now: float) -> Counter[str]:
+        if int(now) != self._second:
+            self._second = int(now)
+            self._counts.clear()
+        return self._counts
 
 
 class _Room:
@@ -73,8 +88,8 @@ class Gate:
         self._deadlines: dict[Connection, Timer] = {}
         self._rooms = {"tls": _Room(MAX_HANDSHAKES), "quic": _Room(MAX_QUIC_HANDSHAKES)}
         self._quic_free_at = loop.now
-        self._quic_second = 0
-        self._quic_starts: Counter[str] = Counter()  # in that second, by site
+        self._quic_starts = _Tally()
+        self._wasted_tls = _Tally()
 
     def fit_into(self, descriptors: int) -> None:
         """Keep strangers from holding more descriptors than this."""
@@ -118,16 +133,20 @@ class Gate:
 
     def has_time_for_quic(self, host: str) -> bool:
         now, site = self._loop.now, _site_of(host)
-        if int(now) != self._quic_second:
-            self._quic_second = int(now)
-            self._quic_starts.clear()
+        starts = self._quic_starts.at(now)
         free_at = max(self._quic_free_at, now)
-        if free_at - now > _BURST * (1 + (self._quic_starts[site] < _FAIR_SHARE)):
+        if free_at - now > _BURST * (1 + (starts[site] < _FAIR_SHARE)):
             self._limit("handshake_rate", "QUIC handshakes come too fast; some must try again")
             return False
-        self._quic_starts[site] += 1
+        starts[site] += 1
         self._quic_free_at = free_at + 1 / QUIC_HANDSHAKES_PER_SECOND
         return True
+
+    def has_time_for_tls(self, host: str) -> bool:
+        if self._wasted_tls.at(self._loop.now)[_site_of(host)] < WASTED_TLS_PER_SECOND:
+            return True
+        self._limit("handshake_rate", f"{host} leaves its TLS handshakes unfinished; dropping some")
+        return False
 
     def close(self) -> None:
         for connection in list(self._deadlines):
@@ -167,6 +186,8 @@ class Gate:
         self._dismiss(connection)
 
     def _dismiss(self, connection: Connection) -> None:
+        if site := self._rooms["tls"].sites.get(connection):
+            self._wasted_tls.at(self._loop.now)[site] += 1
         self._forget(connection)
         connection.close()
 

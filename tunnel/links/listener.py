@@ -9,7 +9,7 @@ from tunnel.errors import TunnelError
 from tunnel.events import Events
 from tunnel.limits import SPARE_DESCRIPTORS
 from tunnel.links.gate import Gate
-from tunnel.links.listening import Acceptor, bind_tcp, bind_udp, descriptor_limit
+from tunnel.links.listening import Acceptor, bind_tcp, bind_udp, descriptor_limit, reset
 from tunnel.links.loop import Loop
 from tunnel.links.quic_endpoint import QuicEndpoint
 from tunnel.links.tls import TlsConnection, server_context, tune
@@ -41,5 +41,8 @@ class LinkListener:
         self._endpoint.close()
 
     def _accept(self, sock: socket.socket, source: Address) -> None:
+        if not self._gate.has_time_for_tls(source.host):
+            reset(sock)
+            return
         context = self._context_of(self._gate.identity)
         self._gate.take(TlsConnection(self._loop, sock, source, context))

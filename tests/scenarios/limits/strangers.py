@@ -43,9 +43,8 @@ def unfinished_tls(host, relay):
     hello, held = outgoing.read(), deque()
     try:
         for words in itertools.cycle([b"", hello[:100], hello, b"", hello, hello[::-1]]):
-            with host.inside():
+            with host.inside(), contextlib.suppress(ConnectionError):
                 held.append(socket.create_connection(relay, 30))
-            with contextlib.suppress(ConnectionError):
                 held[-1].sendall(words)
             if len(held) > HELD:
                 held.popleft().close()
