@@ -9,7 +9,6 @@ from tunnel.limits import (
     IN_USE_FOR,
     KEEP_ALIVE,
     KEEP_FLOWS_ALIVE,
-    LEAVE_QUIC_AFTER,
     MAX_CONNECTIONS,
     MAX_QUIC_CONNECTIONS,
     MIB,
@@ -18,13 +17,14 @@ from tunnel.limits import (
 )
 from tunnel.links.connection import Connection, ignore
 from tunnel.links.lanes import BULKY, Lanes
+from tunnel.links.suspects import Suspects, find_suspects
 from tunnel.links.timers import Callback, Scheduler, Timer
 from tunnel.protocol.frames import CONTROL, PING, PONG, Frame
 from tunnel.protocol.messages import Drop, Message, Transport, from_frame, to_frame
 from tunnel.protocol.reasons import ProtocolError
 
 _CONTROL_KEY, _PROBE_KEY = 0, 1
-_GRACE = 0.03  # answers to probes sent together arrive within this of each other
+_DRAIN_CHECK = 0.03  # how often a queue that overflowed is looked at
 
 
 class LinkOwner(Protocol):
@@ -46,11 +46,7 @@ class LinkOwner(Protocol):
 
 
 class Link:
-    """Both ends run this alike, and either may give up a connection.
-
-    Silence alone condemns nothing, since the whole network may be down. A silent connection is
-    dropped once another has shown that the other end can be reached.
-    """
+    """Both ends run this alike, and either may give up a connection."""
 
     def __init__(
         self,
@@ -75,7 +71,7 @@ class Link:
         self._has_flows = has_flows
         self._lanes = Lanes()
         self._timer = Timer(loop, self._review)
-        self._suspects: dict[Connection, float] = {}  # and when each is to be dropped
+        self._suspects: Suspects = {}
         self._overflowed = False
         self._down_since = inf
         self._alarm_at = -inf  # a connection that has not answered since then is not trusted
@@ -134,7 +130,7 @@ class Link:
             if not self._overflowed:
                 self.on_overflow()
             self._overflowed = True
-            self._timer.set(now + _GRACE)
+            self._timer.set(now + _DRAIN_CHECK)
             return
         liveness = connection.liveness
         if now - liveness.used_at > IN_USE_FOR / 8:
@@ -244,7 +240,12 @@ class Link:
         if self.closed:
             return
         now = self._loop.now
-        self._find_suspects(now)
+        before, self._suspects = (
+            self._suspects,
+            find_suspects(self.connections, self._suspects, now),
+        )
+        if self._suspects.keys() - before.keys():
+            self.probe()  # for a witness, and in case the same fault has hit the others
         for connection in list(self.connections):
             if now >= self._suspects.get(connection, inf) or connection.liveness.is_deaf(now):
                 self.drop(connection)
@@ -257,32 +258,6 @@ class Link:
         self._judge(now)
         self._timer.set(self._next_review(now))
         self._report(now)
-
-    def _find_suspects(self, now: float) -> None:
-        before = self._suspects
-        self._suspects = {
-            c: before.get(c, inf) for c in self.connections if c.liveness.is_suspect(now)
-        }
-        if self._suspects.keys() - before.keys():
-            self.probe()
-        for suspect in self._suspects:
-            self._suspects[suspect] = min(self._suspects[suspect], self._doom(suspect, now))
-        if len(self._suspects) == len(self.connections):
-            self._suspects = dict.fromkeys(self._suspects, inf)
-
-    def _doom(self, suspect: Connection, now: float) -> float:
-        """When to drop `suspect`, given who else has been heard since it became one."""
-        silence = suspect.liveness
-        doom = inf
-        for witness in self.connections:
-            if witness.liveness.heard_at >= silence.asked_at + silence.patience:
-                when = now + _GRACE + witness.liveness.patience / 5
-                if (suspect.transport, witness.transport) == ("quic", "tls"):
-                    leave_at = silence.asked_at + max(LEAVE_QUIC_AFTER, 4 * silence.patience)
-                    # After a blackout TLS may be the first back, with QUIC close behind.
-                    when = max(when + 2 * silence.patience, leave_at)
-                doom = min(doom, when)
-        return doom
 
     def _arrange(self) -> None:
         old_main = self._lanes.main
@@ -315,7 +290,7 @@ class Link:
     def _next_review(self, now: float) -> float:
         times = [*self._suspects.values(), self._down_since + OFFLINE_AFTER]
         if self._overflowed:
-            times.append(now + _GRACE)
+            times.append(now + _DRAIN_CHECK)
         for connection in self.connections:
             liveness = connection.liveness
             times += (self._probe_due_at(connection, now), liveness.asked_at + liveness.patience)
