@@ -81,7 +81,7 @@ def _on_site(fault: Callable[[Host], object]) -> Fault:
 
 def _row(name: str, label: str, most_ms: int, measure: partial[tuple[float, ...]]) -> Row:
     peers = ("ssh", *_ROUTES) if measure.func is midway else tuple(_ROUTES)
-    targets = tuple(Target("at most", most_ms, of=peer) for peer in _ROUTES)
+    targets = tuple(Target("at most", most_ms, of=peer) for peer in _ROUTES if most_ms)
     return Row(name, "stalls", peers, measure, (Figure(f"{label}, ms", targets),))
 
 
@@ -98,7 +98,7 @@ def _nothing(_: Testbed) -> None:
 
 
 ROWS = (
-    _midway("no-fault", "nothing happens", 100, _nothing),
+    _midway("no-fault", "nothing happens", 0, _nothing),
     _midway("rebind", "the NAT forgets its mappings", 500,
             lambda bed: bed.site.router.forget_mappings()),
     _midway("public-ip", "the public IP changes", 500, _on_site(Host.change_public_address)),

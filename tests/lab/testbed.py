@@ -89,7 +89,6 @@ class Testbed:
         self.a.wait_until(lambda _: self.uplink()["lanes"] >= count, f"{count} lanes")
 
     def internal_errors(self):
-        wrong = ("log", "internal_error", "protocol_violation")
         return [
             each for d in self.daemons for each in logged(d, "internal_error", "protocol_violation")
         ]
