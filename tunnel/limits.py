@@ -4,7 +4,7 @@ KIB = 1024
 MIB = 1024 * KIB
 
 # Frames
-MAX_CHUNK = 256 * KIB  # larger reads fall out of the processor's cache and gain nothing
+MAX_CHUNK = 512 * KIB  # the more one system call moves, the less each byte costs
 MAX_PAYLOAD = MAX_CHUNK + 4 * KIB  # a chunk and an opening; also the longest offer
 MAX_RELAY_PAYLOAD = 8 * MIB  # a relay's directory, with every port in use
 MAX_HELLO = 768  # all that a stranger may send, once TLS is up
@@ -19,8 +19,8 @@ MAX_EARLY_FRAMES = 4096
 FRAME_UPKEEP = 64  # a flow holds one frame for this much of its window: each costs memory by itself
 MAX_FLOWS = 16_384  # to and from one node; a large control plane holds a few thousand
 MAX_WORKER_FLOWS = 2048  # a worker opens none beyond these: each may hold two first windows
-SWEEP = 0.1  # how long an ACK may wait for data to ride with
-FIRST_SYNC = 0.6  # a sweep and a long round trip; known losses do not wait for it
+SWEEP = 0.13  # an ACK waits one or two of these, so that it rides with etcd's next heartbeat
+FIRST_SYNC = 0.6  # two sweeps and a long round trip; known losses do not wait for it
 LAST_SYNC = 8.0
 RESUME_WINDOW = 30.0  # outlasts a router's hiccup, yet etcd is not left hanging for long
 OFFLINE_AFTER = 2.0  # twice etcd's election timeout: waiting longer helps nobody

@@ -20,6 +20,7 @@ _READ, _WRITE = select.EPOLLIN, select.EPOLLOUT
 _TROUBLE = select.EPOLLERR | select.EPOLLHUP
 _BATCH = 64  # sockets per turn, so that timers and sends are not kept waiting
 _LONGEST_WAIT = 3600.0
+_SPIN = 0.0003
 
 
 class Loop(Scheduler):
@@ -28,6 +29,7 @@ class Loop(Scheduler):
         self._epoll = select.epoll()
         self._watched: dict[int, tuple[Callback | None, Callback | None, Callback | None]] = {}
         self._dropped: set[int] = set()
+        self._hot = False
         # Once glibc has freed a block this large, it serves smaller ones from its heap. Otherwise
         # it would map, fault in and unmap the buffer of every large read.
         bytes(4 * MIB)
@@ -83,10 +85,23 @@ class Loop(Scheduler):
         result: Result = outcomes[0].unwrap()
         return result
 
+    def _wait(self, due_at: float) -> list[tuple[int, int]]:
+        """While events come very close together, look for the next one instead of sleeping."""
+        poll, clock = self._epoll.poll, time.monotonic
+        began = now = clock()
+        ready = []
+        if self._hot:
+            until = min(due_at, began + _SPIN)
+            while not (ready := poll(0, _BATCH)) and (now := clock()) < until:
+                os.sched_yield()
+        if not ready:
+            ready = poll(min(due_at - now, _LONGEST_WAIT) if due_at > now else 0, _BATCH)
+        self.now = now = clock()
+        self._hot = now - began < _SPIN
+        return ready
+
     def _turn(self, due_at: float) -> float:
-        wait = due_at - time.monotonic()
-        ready = self._epoll.poll(min(wait, _LONGEST_WAIT) if wait > 0 else 0, _BATCH)
-        self.now = time.monotonic()
+        ready = self._wait(due_at)
         watched, dropped = self._watched, self._dropped
         dropped.clear()
         for descriptor, mask in ready:

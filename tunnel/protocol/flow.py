@@ -16,6 +16,7 @@ class Flow:
 
     __slots__ = (
         "_ack_at_once",
+        "_ack_overdue",
         "_ack_owed",
         "_answered",
         "_asked",
@@ -43,7 +44,7 @@ class Flow:
         self.heard_at = now  # or when it last had nothing to wait for
         self._emit = emit
         self.silent = not opening
-        self._ack_owed = self._ack_at_once = False
+        self._ack_owed = self._ack_overdue = self._ack_at_once = False
         self._told_credit = FIRST_WINDOW
         self._asked = self._answered = self._resent_for = 0  # serial numbers of SYNCs
         self._progress = -1
@@ -61,7 +62,7 @@ class Flow:
 
     def accept(self) -> None:
         self.silent = False
-        self._ack_owed = True
+        self._ack_owed = self._ack_overdue = True
 
     def send(self, data: bytes, now: float) -> None:
         """`data` must fit `outbound.room()`, or, as the first bytes, the first window."""
@@ -121,14 +122,15 @@ class Flow:
         """Do what has waited long enough, and say whether more ticks are needed."""
         if self.silent:
             return False
-        if self._ack_owed:
+        if self._ack_overdue:
             self._send(ACK)
+        self._ack_overdue = self._ack_owed
         outbound = self.outbound
         starved = outbound.sent == outbound.credit and not outbound.finished
         unanswered = self.opening or self._asked > self._answered
         if self.done or not (outbound.kept or starved or unanswered):
             self._progress = -1
-            return False
+            return self._ack_owed
         progress = outbound.acked + outbound.credit
         if progress != self._progress:
             self._progress = progress
@@ -161,7 +163,7 @@ class Flow:
             flags |= OPEN
             payload = self.opening + payload
         inbound = self.inbound
-        self._ack_owed = self._ack_at_once = False
+        self._ack_owed = self._ack_overdue = self._ack_at_once = False
         self._told_credit = credit = inbound.credit
         self._emit(
             Frame(kind, flags, note, 0, self.number, offset, inbound.received, credit, payload)
