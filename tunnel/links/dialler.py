@@ -25,6 +25,7 @@ from tunnel.protocol.handshake import HandshakeError
 from tunnel.protocol.messages import Transport, Welcome
 
 _AFTER_REFUSAL = 3.0
+_PER_UNANSWERED = 1.0
 _GREETING_TAKES = 0.8  # no new dial starts while one has been this close to done
 
 
@@ -112,10 +113,14 @@ class Dialler:
     def _due_at(self, transport: Transport) -> float:
         tries, link = self._tries[transport], self._owner.link
         due_at = self._paused_until
+        # An overloaded relay leaves dials unanswered; with nothing at stake, let them run.
+        unhurried = _PER_UNANSWERED * len(self._attempts[transport])
         if self._down_at == inf:
-            pace = min(URGENT_PACE * 2 ** min(tries, 10), SLOWEST_PACE)
+            pace = max(min(URGENT_PACE * 2 ** min(tries, 10), SLOWEST_PACE), unhurried)
         else:
-            pace = URGENT_PACE if tries < 2 or self._owner.is_awaited() else STEADY_PACE
+            pace = max(URGENT_PACE if tries < 2 else STEADY_PACE, unhurried)
+            if self._owner.is_awaited():
+                pace = URGENT_PACE
             expects_quic = "quic" in self._attempts and (not link or link.transport == "quic")
             if transport == "tls" and expects_quic:
                 due_at = max(due_at, self._down_at + HEAD_START)

@@ -226,6 +226,9 @@ class Link:
         connection.liveness.sent_at = self._loop.now
         connection.send(key, frame)
 
+    def _in_use(self, now: float) -> int:
+        return sum(now - c.liveness.used_at < IN_USE_FOR for c in self.connections)
+
     def _backlog(self) -> int:
         return sum(connection.backlog for connection in self.connections)
 
@@ -240,10 +243,12 @@ class Link:
         if self.closed:
             return
         now = self._loop.now
-        before, self._suspects = (
-            self._suspects,
-            find_suspects(self.connections, self._suspects, now),
-        )
+        before = self._suspects
+        urgent = self._has_flows() or self._in_use(now) > 0
+        for connection in self.connections:
+            if urgent or connection not in before:
+                connection.liveness.urgent = urgent
+        self._suspects = find_suspects(self.connections, before, now)
         if self._suspects.keys() - before.keys():
             self.probe()  # for a witness, and in case the same fault has hit the others
         for connection in list(self.connections):
@@ -297,9 +302,8 @@ class Link:
         return min((when for when in times if when > now), default=inf)
 
     def _report(self, now: float) -> None:
-        in_use = sum(now - c.liveness.used_at < IN_USE_FOR for c in self.connections)
         sources = [c.remote.host for c in self.connections]
-        state = (self.healthy, self.online, self.transport, self.rtt, in_use, sources)
+        state = (self.healthy, self.online, self.transport, self.rtt, self._in_use(now), sources)
         told, self._told = self._told, (state, len(self._suspects))
         if told != self._told:
             self._owner.on_change(self)

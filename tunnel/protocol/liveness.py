@@ -3,7 +3,7 @@
 from collections import deque
 from math import inf
 
-from tunnel.limits import GIVE_UP_AFTER, IN_USE_FOR, MIN_PATIENCE, QUIET
+from tunnel.limits import GIVE_UP_AFTER, IDLE_PATIENCE, IN_USE_FOR, MIN_PATIENCE, QUIET
 
 MEASURE_EVERY = 1.0  # while in use, even when other traffic shows that it lives
 
@@ -13,6 +13,7 @@ class Liveness:
         self.heard_at = now
         self.sent_at = now
         self.used_at = -inf  # by a flow
+        self.urgent = True  # flows depend on its link
         self.rtt = rtt  # the least of the latest, which a queue or a pause does not move
         self._samples: deque[float] = deque([rtt], maxlen=8)
         self._mean = rtt
@@ -23,7 +24,8 @@ class Liveness:
 
     @property
     def patience(self) -> float:
-        return max(MIN_PATIENCE, 1.5 * self._mean + 4 * self._spread)
+        least = MIN_PATIENCE if self.urgent else IDLE_PATIENCE
+        return max(least, 1.5 * self._mean + 4 * self._spread)
 
     @property
     def asked_at(self) -> float:
@@ -43,7 +45,8 @@ class Liveness:
         if now - self.used_at < IN_USE_FOR:
             return min(quiet_since + QUIET, self._probed_at + MEASURE_EVERY)
         if self.asked_at < inf:
-            return self._probed_at + max(QUIET, (self._probed_at - self.asked_at) / 4)
+            least = QUIET if self.urgent else IDLE_PATIENCE / 3
+            return self._probed_at + max(least, (self._probed_at - self.asked_at) / 4)
         return self._probed_at + keep_alive
 
     def probed(self, serial: int, now: float) -> None:

@@ -24,6 +24,7 @@ class Newsroom:
         self._directory = Directory()  # as last published
         self._sightings: dict[str, Sighting] = {}
         self._news: dict[str, Sighting] = {}
+        self._vital: set[str] = set()  # those of whom the news is more than a round trip
         self._rest_until = 0.0
         self._timer = Timer(switch.loop, self._publish)
 
@@ -33,7 +34,9 @@ class Newsroom:
     def sighted(self, new: Sighting) -> None:
         old = self._sightings.get(new.name, Sighting(new.name))
         same = Sighting(old.name, old.incarnation, old.reachable, old.transport, old.lanes, new.rtt)
-        if new == same and not is_other_rtt(old.rtt, new.rtt):
+        if new != same:
+            self._vital.add(new.name)
+        elif not is_other_rtt(old.rtt, new.rtt):
             return
         self._sightings[new.name] = self._news[new.name] = new
         if not new.incarnation:
@@ -53,6 +56,7 @@ class Newsroom:
     def _publish(self) -> None:
         old, new = self._directory, self._switch.directory
         news, self._news, self._directory = self._news, {}, new
+        vital, self._vital = self._vital, set()
         # What members are told, and what workers are, is worked out once for all of them.
         members_changed = old is not new and (
             old.relays != new.relays or _members(old) != _members(new)
@@ -60,6 +64,7 @@ class Newsroom:
         directory = to_frame(new) if old != new else None
         all_news = to_frame(Presence(tuple(news.values()))) if news else None
         member_news = [each for each in news.values() if _is_member(new.nodes.get(each.name))]
+        vital_to_all = any(each.name in vital for each in member_news)
         told = 0
         for name, linked in self._linked.items():
             is_member = linked.node.role is Role.MEMBER
@@ -71,7 +76,9 @@ class Newsroom:
             elif is_member and (directory or all_news):
                 for frame in filter(None, (directory, all_news)):
                     linked.link.tell(frame)
-            elif not is_member and (member_news or name in news):
+            elif not is_member and (
+                vital_to_all or name in vital or (member_news and linked.partners)
+            ):
                 own = [news[name]] if name in news else []
                 linked.link.tell(Presence((*member_news, *own)))
             else:
