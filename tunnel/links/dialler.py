@@ -25,13 +25,15 @@ from tunnel.protocol.handshake import HandshakeError
 from tunnel.protocol.messages import Transport, Welcome
 
 _AFTER_REFUSAL = 3.0
-_PER_UNANSWERED = 1.0
+_PER_UNANSWERED = 1.5
 _GREETING_TAKES = 0.8  # no new dial starts while one has been this close to done
 
 
 class DiallerOwner(Protocol):
     relay: KnownRelay
     link: Link | None
+
+    def has_flows(self) -> bool: ...
 
     def is_awaited(self) -> bool: ...
 
@@ -59,6 +61,7 @@ class Dialler:
         self._dialled_at = dict.fromkeys(transports, -inf)
         self._tries = dict.fromkeys(transports, 0)  # since that transport last got through
         self._jitter = 1.0
+        self._came_by_tls = False  # while QUIC went unanswered, as when all agents return at once
         self._down_at = inf
         self._paused_until = -inf
         self._timer = Timer(loop, self._review)
@@ -111,22 +114,26 @@ class Dialler:
         self._timer.set(self._loop.now + LANE_IDLE / 3)
 
     def _due_at(self, transport: Transport) -> float:
-        tries, link = self._tries[transport], self._owner.link
-        due_at = self._paused_until
-        # An overloaded relay leaves dials unanswered; with nothing at stake, let them run.
-        unhurried = _PER_UNANSWERED * len(self._attempts[transport])
-        if self._down_at == inf:
-            pace = max(min(URGENT_PACE * 2 ** min(tries, 10), SLOWEST_PACE), unhurried)
-        else:
-            pace = max(URGENT_PACE if tries < 2 else STEADY_PACE, unhurried)
-            if self._owner.is_awaited():
-                pace = URGENT_PACE
-            expects_quic = "quic" in self._attempts and (not link or link.transport == "quic")
-            if transport == "tls" and expects_quic:
-                due_at = max(due_at, self._down_at + HEAD_START)
+        link = self._owner.link
         greeted_at = max((a.secured_at for a in self._attempts[transport]), default=-inf)
-        paced_at = self._dialled_at[transport] + pace * self._jitter
-        return max(due_at, paced_at, greeted_at + _GREETING_TAKES)
+        paced_at = self._dialled_at[transport] + self._pace(transport) * self._jitter
+        due_at = max(self._paused_until, paced_at, greeted_at + _GREETING_TAKES)
+        expects_quic = "quic" in self._attempts and (not link or link.transport == "quic")
+        if transport == "tls" and expects_quic and self._down_at < inf:
+            return max(due_at, self._down_at + HEAD_START)
+        return due_at
+
+    def _pace(self, transport: Transport) -> float:
+        tries, down = self._tries[transport], self._down_at < inf
+        if down and self._owner.is_awaited():
+            return URGENT_PACE
+        # An overloaded relay leaves dials unanswered, and more of them would keep it so.
+        unhurried = _PER_UNANSWERED * len(self._attempts[transport])
+        if down:
+            return max(STEADY_PACE, unhurried)
+        if self._came_by_tls and not self._owner.has_flows():
+            return SLOWEST_PACE
+        return max(min(URGENT_PACE * 2 ** min(tries, 10), SLOWEST_PACE), unhurried)
 
     def _dial(self, transport: Transport) -> None:
         self._dialled_at[transport] = self._loop.now
@@ -155,6 +162,8 @@ class Dialler:
                 self.pause(_AFTER_REFUSAL)
             self._owner.on_dial_failure(transport, outcome)
             return
+        if self._down_at < inf or transport == "quic":
+            self._came_by_tls = transport == "tls" and bool(self._attempts.get("quic"))
         self._cancel(transport)
         self._tries = dict.fromkeys(self._tries, 0) if self._down_at < inf else self._tries
         self._tries[transport] = 0

@@ -69,6 +69,7 @@ class Link:
         self._loop = loop
         self._owner = owner
         self._has_flows = has_flows
+        self._keep_alive = KEEP_ALIVE * loop.rng.uniform(0.85, 1)  # so that one end does it all
         self._lanes = Lanes()
         self._timer = Timer(loop, self._review)
         self._suspects: Suspects = {}
@@ -212,7 +213,9 @@ class Link:
 
     def _probe_due_at(self, connection: Connection, now: float) -> float:
         at_stake = connection is self._lanes.main and self._has_flows()
-        return connection.liveness.probe_due_at(now, KEEP_FLOWS_ALIVE if at_stake else KEEP_ALIVE)
+        return connection.liveness.probe_due_at(
+            now, KEEP_FLOWS_ALIVE if at_stake else self._keep_alive
+        )
 
     def _probe(self, connection: Connection) -> None:
         serial = self._loop.rng.getrandbits(32)  # so that only one who reads can answer

@@ -47,7 +47,10 @@ class Liveness:
         if self.asked_at < inf:
             least = QUIET if self.urgent else IDLE_PATIENCE / 3
             return self._probed_at + max(least, (self._probed_at - self.asked_at) / 4)
-        return self._probed_at + keep_alive
+        # The other end's probes keep the path open too; ours then only measure it now and then.
+        return (
+            min(max(self._probed_at, self.heard_at), self._probed_at + 5 * keep_alive) + keep_alive
+        )
 
     def probed(self, serial: int, now: float) -> None:
         if self.asked_at == inf:
