@@ -2,6 +2,7 @@
 
 from pathlib import PurePosixPath
 
+from tunnel.address import Address
 from tunnel.admin.status import Status
 from tunnel.advertise.apiserver import EGRESS_FILE, egress_selector
 from tunnel.advertise.cluster import (
@@ -68,10 +69,11 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
         notes.append("kubeadm upgrade and reset dial the other members too: give them the same.")
     else:
         advertised, etcd_names = _relay_address(node), []
-        # The advertised address is the relay's, so etcd cannot listen on it.
+        # The advertised address is the relay's, so etcd cannot listen on it. A later flag replaces
+        # kubeadm's, except that etcd ignores one that only repeats a URL of the earlier.
         files[f"{PATCHES}/etcd+json.yaml"] = _more_flags(
             "--listen-peer-urls=https://127.0.0.1:2380",
-            "--listen-client-urls=https://127.0.0.1:2379",
+            f"--listen-client-urls=https://127.0.0.1:2379,https://{Address(node_ip, 2379)}",
         )
     files[INIT_FILE] = _init_configuration(name, advertised, etcd_names)
     return Recipe(
