@@ -74,7 +74,9 @@ class Throttle:
         self._round_was_full = False
 
     def _steer(self, trip: float, rate: float) -> float:
-        allowed = max(MIN_QUEUE, QUEUE_SHARE * self._base)
+        # A shorter queue than a chunk or two cannot be told from the chunks' own bunching.
+        bunching = 1.5 * 2 * TIMED_EVERY * trip / self.window
+        allowed = max(MIN_QUEUE, QUEUE_SHARE * self._base, min(bunching, self._base / 2))
         queue = trip - self._base
         if self._flat_rounds < 2:
             # At first the wait is mostly the pipe's own slow start, so only the rate counts.
