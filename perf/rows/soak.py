@@ -16,6 +16,7 @@ from perf.row import Figure, Row, Target, Trial
 from tests.lab.echo import echoes
 from tests.lab.hosts import Host
 from tests.lab.testbed import ECHO_PORT, Testbed
+from tests.lab.traffic import BULK, HEARTBEAT
 from tunnel.demo.daemons import Agent, Daemon
 from tunnel.links.listening import reset
 
@@ -39,7 +40,8 @@ def soak(trial: Trial) -> tuple[float, ...]:
     outcomes: list[bool] = []
     at_rest, struck, lost = [], 0, 0
     for _ in range(_ROUNDS):
-        traffic, ends_at = bed.traffic(), time.monotonic() + trial.seconds(_ROUND_SECONDS)
+        traffic = bed.traffic(paces=(BULK, HEARTBEAT))
+        ends_at = time.monotonic() + trial.seconds(_ROUND_SECONDS)
         with _churn(bed, outcomes):
             while time.monotonic() < ends_at:
                 chance.choice(faults)(chance.uniform(0.2, _LONGEST_FAULT))

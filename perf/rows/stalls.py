@@ -10,7 +10,7 @@ from perf.row import Figure, Row, Target, Trial
 from perf.ssh import SshServer
 from tests.lab.hosts import Host
 from tests.lab.testbed import BETWEEN_AGENTS, ECHO_PORT, FROM_THE_RELAY, Testbed
-from tests.lab.traffic import Traffic
+from tests.lab.traffic import BULK, HEARTBEAT, Traffic
 from tunnel.demo.daemons import Daemon
 from tunnel.demo.processes import Timeout, wait_for
 
@@ -30,7 +30,7 @@ def midway(fault: Fault, trial: Trial) -> tuple[float, ...]:
         server.forward(bed.site, ECHO_PORT, _SSH_PORT)
         traffic = Traffic({"relay to a": (bed.public, server.address(_SSH_PORT))})
     else:
-        traffic = bed.start().traffic(_ROUTES[trial.peer])
+        traffic = bed.start().traffic(_ROUTES[trial.peer], (BULK, HEARTBEAT))
     time.sleep(WARM_UP)
     began = time.monotonic()
     ended = fault(bed)

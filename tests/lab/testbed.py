@@ -7,7 +7,7 @@ of a flow from `a` to `b`, and the second of one from `b` to `a`.
 import json
 
 from tests.lab.echo import echoes
-from tests.lab.traffic import EchoService, Traffic
+from tests.lab.traffic import HEARTBEAT, LIGHT_BULK, EchoService, Traffic
 from tunnel.address import Address
 from tunnel.demo.processes import wait_for
 
@@ -60,9 +60,9 @@ class Testbed:
         for daemon in self.daemons:
             daemon.wait_until_online("a", "b")
 
-    def traffic(self, names=ALL_ROUTES, **options) -> Traffic:
+    def traffic(self, names=ALL_ROUTES, paces=(LIGHT_BULK, HEARTBEAT)) -> Traffic:
         """Returns once it flows."""
-        traffic = Traffic(self.routes(names), **options)
+        traffic = Traffic(self.routes(names), paces)
         wait_for(traffic.caught_up(), "the first echoes")
         return traffic
 

@@ -13,7 +13,8 @@ from tunnel.demo.processes import PATIENCE_SECONDS
 
 # Seconds between messages, and their sizes in turn.
 HEARTBEAT = (0.1, (64, 64, 64, 3000))  # stays on QUIC, where the last one fills whole packets
-BULK = (0.05, (24_000,))  # 4 Mbit/s: earns a lane, and costs little processor time
+BULK = (0.05, (24_000,))  # 4 Mbit/s
+LIGHT_BULK = (0.2, (24_000,))  # still earns a lane, and leaves the processor to other tests
 MOST_IN_FLIGHT = 512 * 1024  # so that a long fault does not end in a long rush
 
 
@@ -132,8 +133,14 @@ class Traffic:
     """A bulk transfer and a heartbeat connection on each route, a (host, address) by name."""
 
     def __init__(self, routes, paces=(BULK, HEARTBEAT)):
+        kinds = {BULK: "bulk", LIGHT_BULK: "bulk"}
         self.streams = [
-            Stream(f"{'bulk' if pace is BULK else 'heartbeat'} {name}", host, address, pace)
+            Stream(
+                f"{kinds.get(pace, 'heartbeat')} {name}",
+                host,
+                address,
+                pace,
+            )
             for name, (host, address) in routes.items()
             for pace in paces
         ]

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.lab.testbed import ALL_ROUTES, logged
-from tests.lab.traffic import BULK
+from tests.lab.traffic import LIGHT_BULK
 from tunnel.demo.processes import wait_for
 
 BAD_LINE_SECONDS = 20
@@ -76,8 +76,8 @@ def test_large_packets_may_vanish_from_the_start_or_midway(bed, transport):
     bed.a.start()  # so that QUIC finds the larger size, and must give it up
     bed.wait_until_whole()
     traffic = bed.traffic()
-    bulk = [stream for stream in traffic.streams if stream.pace is BULK]
-    wait_for(lambda: all(stream.received > 500_000 for stream in bulk), "bulk to get going")
+    bulk = [stream for stream in traffic.streams if stream.pace is LIGHT_BULK]
+    wait_for(lambda: all(stream.received > 200_000 for stream in bulk), "bulk to get going")
     with bed.site.drop_packets_over(1280):
         carries_on(traffic)
         assert traffic.finish() == {"intact"}
