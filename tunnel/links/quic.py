@@ -185,4 +185,7 @@ class QuicConnection(Connection):
         for connection_id in self._ids:
             self._routes.pop(connection_id, None)
         self._readers.clear()
+        # The engine refers to itself, so its buffers would wait for a full garbage collection,
+        # which a stranger who leaves a megabyte in each can outrun.
+        self._loop.soon(vars(self._engine).clear)
         self._on_gone()
