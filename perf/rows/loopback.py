@@ -5,7 +5,7 @@ import sys
 from perf import bare_quic, generator, peers, sites
 from perf.peers import EITHER_SSH, EVERY_PEER, reach
 from perf.row import Figure, Row, Target, Trial
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 
 _WARMUP = 0.4  # lets windows open, and a busy flow reach the pipe that it will stay on
 _ETCD_HEARTBEATS_PER_SECOND = 10

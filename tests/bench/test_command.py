@@ -10,11 +10,11 @@ import pytest
 
 from tests.lab.etcd import start_cluster
 from tests.lab.lab import Lab
-from tests.lab.pki import Authority
 from tunnel.bench.etcd import KEY_PREFIX
 from tunnel.cli import bench as bench_command
 from tunnel.cli.main import main
 from tunnel.demo.daemons import TUNNEL
+from tunnel.demo.pki import Authority
 
 pytestmark = pytest.mark.lab
 BRIEFLY = ("--duration", "0.5", "--rate", "40", "--connections", "2", "--timeout", "30")

@@ -8,9 +8,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from tests.lab import etcd
 from tests.lab.echo import serve_echo
-from tests.lab.pki import Authority
 from tunnel.address import as_ip
 from tunnel.demo.daemons import TUNNEL
+from tunnel.demo.pki import Authority
 
 # The hosts of every lab share one /proc, so this hides the services of other tests.
 ALONE = ("unshare", "--pid", "--fork", "--mount-proc")

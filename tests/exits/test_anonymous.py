@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import trio
 
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 from tunnel.exits import limits
 from tunnel.exits.anonymous import ask_anonymously
 

@@ -8,8 +8,8 @@ import pytest
 from tests.entrances.clients import greet_on
 from tests.exits.dialling import running_exits
 from tests.lab.etcd import start_member
-from tests.lab.pki import Authority
 from tunnel.address import Address
+from tunnel.demo.pki import Authority
 from tunnel.demo.processes import wait_for
 from tunnel.exits import limits
 from tunnel.protocol.reasons import Reason

@@ -8,8 +8,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.lab import programs
-from tests.lab.pki import Authority
 from tunnel.demo import etcd
+from tunnel.demo.pki import Authority
 
 MOST_WRITES = 100_000
 

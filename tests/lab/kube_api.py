@@ -7,7 +7,7 @@ import yaml
 
 from tests.lab import programs
 from tests.lab.etcd import start_cluster
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 
 START_SECONDS = 90  # an API server needs about 5 s of a processor
 

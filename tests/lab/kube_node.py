@@ -6,7 +6,7 @@ from tests.lab import programs
 from tests.lab.kube_api import Kubectl, write_kubeconfig
 from tests.lab.kube_image import write_image
 from tests.lab.kube_machine import Machine
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 from tunnel.demo.processes import wait_for
 
 IMAGE = "localhost/busybox:lab"  # the sandbox's and the workload's

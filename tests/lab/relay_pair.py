@@ -5,10 +5,10 @@ import signal
 import yaml
 
 from tests.lab.etcd import start_member
-from tests.lab.pki import Authority
 from tests.lab.testbed import ECHO_PORT, FORWARDED
 from tests.lab.traffic import EchoService, Traffic
 from tunnel.demo.daemons import Agent
+from tunnel.demo.pki import Authority
 from tunnel.demo.processes import wait_for
 from tunnel.identity import Identity
 

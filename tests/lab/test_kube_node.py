@@ -9,7 +9,7 @@ from tests.lab.kube_api import ApiServer
 from tests.lab.kube_machine import CGROUPS, KERNEL_SETTINGS, Machine
 from tests.lab.kube_node import run_pod, start_node
 from tests.lab.lab import Lab
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 
 pytestmark = [pytest.mark.lab, pytest.mark.heavy]
 

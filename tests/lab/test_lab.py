@@ -12,7 +12,7 @@ import pytest
 
 from tests.lab.echo import echoes, serve_echo
 from tests.lab.etcd import WriteLoad, start_cluster
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 from tunnel.demo.processes import wait_for
 
 SILENCE_SECONDS = 0.2

@@ -6,8 +6,8 @@ import trio
 
 from tests.lab.etcd import start_member
 from tests.lab.lab import free_port
-from tests.lab.pki import Authority
 from tunnel.config.relay import RelaySettings
+from tunnel.demo.pki import Authority
 from tunnel.events import Events
 from tunnel.protocol.directory import Role
 from tunnel.registry.nodes import Traits

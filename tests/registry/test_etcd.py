@@ -6,7 +6,6 @@ import pytest
 import trio
 
 from tests.lab.lab import free_port
-from tests.lab.pki import Authority
 from tests.registry.sites import (
     Site,
     enrol,
@@ -19,6 +18,7 @@ from tests.registry.sites import (
 )
 from tunnel.address import Address
 from tunnel.demo.etcd import encode
+from tunnel.demo.pki import Authority
 from tunnel.errors import TunnelError, UsageError
 from tunnel.identity import Identity
 from tunnel.protocol.directory import Node, Role

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab.advice import Advice, found_cluster
 from tests.lab.etcd import Member, WriteLoad, start_cluster
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 from tunnel.demo.processes import wait_for
 
 VERSIONS = ["3.4", "3.5"]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.lab.advice import found_cluster
 from tests.lab.echo import echoes, serve_echo
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 
 
 def fetch(host, url, verify=True):

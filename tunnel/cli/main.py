@@ -1,7 +1,6 @@
 """The `tunnel` command: finds the subcommand, and turns a failure into one line."""
 
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -27,7 +26,7 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         module = f"tunnel.cli.{cmd_name.replace('-', '_')}"
-        if cmd_name not in COMMANDS or not importlib.util.find_spec(module):
+        if cmd_name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(module).command
         command.name = cmd_name

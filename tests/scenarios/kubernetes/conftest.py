@@ -8,7 +8,7 @@ from tests.lab.kube_api import ApiServer, Kubectl
 from tests.lab.kube_machine import Machine
 from tests.lab.kube_node import run_pod, start_node
 from tests.lab.lab import Lab
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 
 MEMBERS = ("cp-1", "cp-2", "cp-3")
 BUILT_IN = [f"--expose={service}" for service in ("etcd-peer", "etcd-client", "kubelet")]

@@ -5,7 +5,7 @@ import yaml
 
 from tests.lab.etcd import start_member
 from tests.lab.kube_advice import advice, start_agent
-from tests.lab.pki import Authority
+from tunnel.demo.pki import Authority
 from tunnel.demo.processes import wait_for
 
 pytestmark = pytest.mark.heavy
