@@ -36,6 +36,7 @@ class Kubeadm:
         self.lab, self.via = lab, via
         self.relay = lab.relay()
         self.machines = {}
+        self.ips_on_relay = {}
         self._tokens = {}
         kubeadm = programs.find("kubeadm")
         self._version = self.relay.host.run(kubeadm, "version", "-oshort").stdout.strip()
@@ -54,7 +55,8 @@ class Kubeadm:
         self.machines[name] = Machine(host)
         invite = ["--node-ip", host.address]
         if self.via == "relay" and role == "member":
-            invite += ["--address", self.relay.host.add_public_address()]
+            self.ips_on_relay[name] = self.relay.host.add_public_address()
+            invite += ["--address", self.ips_on_relay[name]]
         self._tokens[name] = self.relay.invite(name, *invite, role=role)
 
     def prepare(self, name, role):
@@ -182,8 +184,7 @@ class TestWithAnIpPerNodeOnTheRelay:
         kubeadm.etcdctl("cp-2", "put", "written-on", "cp-2")
 
         assert kubeadm.voters("cp-1") == {
-            name: [f"https://{kubeadm.relay.address_of(name, 'etcd-peer').host}:2380"]
-            for name in ("cp-1", "cp-2")
+            name: [f"https://{ip}:2380"] for name, ip in kubeadm.ips_on_relay.items()
         }
         assert kubeadm.etcdctl("cp-1", "get", "written-on", "--print-value-only") == "cp-2\n"
 
