@@ -10,7 +10,7 @@ from tunnel.advertise import apiserver, etcd, k3s, kubeadm, kubelet
 from tunnel.advertise.recipe import Recipe
 from tunnel.cli.options import Parsed, json_option, state_option
 from tunnel.config.values import parse_name
-from tunnel.errors import UsageError
+from tunnel.errors import TunnelError, UsageError
 
 KUBERNETES = {
     "kubelet": kubelet.advise,
@@ -63,6 +63,11 @@ def command(
     if program != "etcd" and (members or existing or no_tls):
         raise UsageError("--members, --existing and --no-tls go only with --for etcd")
     status, directory = get_status(state), get_directory(state)
+    if status.agent and not directory.nodes:
+        raise TunnelError(
+            "the agent has yet to get the list of nodes from a relay; "
+            "try again once `tunnel status` shows one online"
+        )
     advice: etcd.Plan | Recipe
     if program == "etcd":
         advice = etcd.advise(

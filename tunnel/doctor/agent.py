@@ -71,7 +71,7 @@ def _check_running(agent: AgentSubject, paths: list[RelayPath]) -> list[Finding]
         return [check.skip("not started yet; a token is neither spent nor shown to the relay")]
     if any(path.refusal for path in paths):
         return [check.skip("not running, and the relay would refuse it")]
-    fix = "start it with `tunnel agent`; if it has exited, its log's last line says why"
+    fix = "start `tunnel agent` with that --state; if it has exited, its log's last line says why"
     return [check.fail(f"no agent is running in {agent.state}", fix)]
 
 
