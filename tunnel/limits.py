@@ -30,6 +30,7 @@ IN_USE_FOR = 5.0
 QUIET = 0.12  # just over etcd's heartbeat, which then makes probes needless
 KEEP_ALIVE = 10.0  # NATs forget idle UDP after 30 s
 KEEP_FLOWS_ALIVE = 1.0  # with idle flows open: a lost mapping is mended before OFFLINE_AFTER
+TCP_KEEP_ALIVE = 15  # on users' sockets, as in Go; nine unanswered probes reset the flow
 MIN_PATIENCE = 0.1  # the least wait for an answer: a busy host pauses this long
 IDLE_PATIENCE = 3.0  # with no flow at stake; or a relay's pause would set off a storm of dials
 LEAVE_QUIC_AFTER = 1.0  # QUIC mends most faults by itself, so TLS takes over only then

@@ -14,6 +14,7 @@ from tunnel.entrances.own_host import OwnHost
 from tunnel.entrances.virtual import VirtualListeners
 from tunnel.errors import TunnelError
 from tunnel.events import Events
+from tunnel.links.listening import bind_tcp
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import Directory, Node, Role, Service, Target
 
@@ -137,3 +138,11 @@ def test_source_with_the_most_idle_connections_loses_its_oldest(monkeypatch):
     for pair in pairs:
         for sock in pair:
             sock.close()
+
+
+def test_a_client_whose_host_vanishes_is_probed(host):
+    with bind_tcp(ONE) as listener, socket.create_connection((ONE.host, ONE.port)):
+        listener.settimeout(30)
+        with listener.accept()[0] as client:
+            assert client.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert client.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) <= 60

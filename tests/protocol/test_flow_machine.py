@@ -99,7 +99,7 @@ class FlowEnds(RuleBasedStateMachine):
         self.was_aborted = False
         self.ends = opener, _ = End(self.network, True), End(self.network, False)
         opening = Opening("service", "source", False).encode()
-        opener.flow = Flow(opener.ledger.next_number(), opening, opener.budget, opener.emit, 0)
+        opener.flow = Flow(opener.ledger.own_number(1), opening, opener.budget, opener.emit, 0)
         opener.flow.announce()
 
     def arrive(self, sender, frame):

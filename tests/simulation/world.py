@@ -1,6 +1,7 @@
 """A fake clock, fake sockets and a faulty network, on which real hubs and spokes run."""
 
 import errno
+import itertools
 import random
 import socket
 import struct
@@ -34,6 +35,7 @@ class Process:
 
     def __init__(self, clock):
         self.clock, self.rng = clock, clock.rng
+        self.serials = itertools.count(1)
         self.alive = True
         self.sockets, self.connections = {}, {}
 

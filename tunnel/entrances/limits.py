@@ -9,7 +9,6 @@ CONNECT_TIMEOUT = 8.0  # an exit's own 5 s, after the 2 s that a flow waits for 
 MAX_CONNECTS = 4096  # waiting for their target at once
 MAX_REASON_PHRASE = 400
 SPLICE_CHUNK = 256 * 1024  # all that a direct connection holds, in each direction
-SPLICE_KEEPALIVE = 30  # so that a target that has vanished frees its connection
 
 CHECK_INTERVAL = 1.0
 SILENT_AFTER = 1.0  # with the interval: a dark target gets no new connection after 2 s

@@ -5,6 +5,7 @@ import struct
 from contextlib import suppress
 
 from tunnel.entrances import limits
+from tunnel.links.listening import keep_alive
 from tunnel.links.loop import Loop
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -42,9 +43,7 @@ class Splice:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.SPLICE_KEEPALIVE)
-        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, limits.SPLICE_KEEPALIVE)
+        keep_alive(server)
         self._watch()
 
     def _close(self) -> None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from tunnel.address import Address, UnixAddress, as_ip, of_socket
 from tunnel.exits import limits
 from tunnel.exits.namespace import Kind, Namespace
+from tunnel.links.listening import keep_alive
 from tunnel.links.loop import Loop
 
 BROKE_OFF = (errno.ECONNRESET, errno.EPIPE)  # it had accepted, so it must not be dialled again
@@ -118,6 +119,8 @@ def _begin(sock: socket.socket, route: Route) -> int:
             # Without this, bind() picks a port that no connection at all uses, and they run out.
             sock.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
             sock.bind((_LOOPBACK[route.kind.family], 0))
+        if not route.local and route.kind.family != socket.AF_UNIX:
+            keep_alive(sock)
         status = sock.connect_ex(route.name)
         return _progress(sock) if status == errno.EINPROGRESS else status
     except OSError as error:

@@ -78,7 +78,7 @@ class Link:
         self._alarm_at = -inf  # a connection that has not answered since then is not trusted
         self._lost = self._new_main = False
         self._told: object = None
-        self._messages_sent = self._messages_heard = 0
+        self._last_message = 0  # the serial of the newest that it has heard
 
     @property
     def lanes(self) -> int:
@@ -143,8 +143,7 @@ class Link:
         """Send a message, or one already encoded. What matters is told again after a loss."""
         if main := self._lanes.main:
             frame = message if isinstance(message, Frame) else to_frame(message)
-            self._messages_sent += 1
-            frame.note = self._messages_sent
+            frame.offset = next(self._loop.serials)
             self._send_own(main, _CONTROL_KEY, frame)
 
     def probe(self) -> None:
@@ -183,8 +182,8 @@ class Link:
         elif kind == PONG:
             connection.liveness.answered(frame.note, self._loop.now)
             self._timer.set(self._loop.now)
-        elif kind == CONTROL and frame.note > self._messages_heard:
-            self._messages_heard = frame.note  # older ones, overtaken, are out of date
+        elif kind == CONTROL and frame.offset > self._last_message:
+            self._last_message = frame.offset  # older ones, overtaken, are out of date
             message = from_frame(frame)
             if isinstance(message, Drop):
                 self._on_drop(message.number)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from tunnel.address import Address, as_ip, of_socket
 from tunnel.errors import TunnelError
 from tunnel.events import Events
-from tunnel.limits import SPARE_DESCRIPTORS
+from tunnel.limits import SPARE_DESCRIPTORS, TCP_KEEP_ALIVE
 from tunnel.links.loop import Loop
 from tunnel.links.timers import Timer
 
@@ -43,6 +43,7 @@ def bind(address: Address, kind: socket.SocketKind) -> socket.socket:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         if kind == socket.SOCK_STREAM:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            keep_alive(sock)  # the sockets that it accepts inherit this
         sock.bind((host, address.port))
         if kind == socket.SOCK_STREAM:
             sock.listen(_BACKLOG)
@@ -73,6 +74,13 @@ def _bind_or_explain(address: Address, kind: socket.SocketKind, protocol: str) -
 
 def descriptor_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """The users' own keep-alives stop at the tunnel, so it must notice a host that has vanished."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, TCP_KEEP_ALIVE)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, TCP_KEEP_ALIVE)
 
 
 def reset(sock: socket.socket) -> None:

@@ -49,10 +49,13 @@ class Network:
         return QuicEndpoint(self.loop, bind(Address(EVERYWHERE, 0), socket.SOCK_DGRAM), gate)
 
     def own_addresses(self) -> list[str]:
-        import psutil
+        try:
+            import psutil
 
+            interfaces = psutil.net_if_addrs().values()
+        except OSError:  # out of descriptors, or in a sandbox without netlink
+            return []
         families = (socket.AF_INET, socket.AF_INET6)
-        interfaces = psutil.net_if_addrs().values()
         return [each.address for each in chain(*interfaces) if each.family in families]
 
 

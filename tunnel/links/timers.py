@@ -16,6 +16,9 @@ class Scheduler:
     def __init__(self, now: float, rng: random.Random) -> None:
         self.now = now
         self.rng = rng
+        # For flows and messages. One end may forget the other and meet it again unnoticed, so
+        # their numbers must rise for as long as the process lives.
+        self.serials = itertools.count(1)
         self._soon: deque[Callback] = deque()
         self._heap: list[tuple[float, int, Timer]] = []
         self._tickets = itertools.count(1)

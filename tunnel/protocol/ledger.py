@@ -14,7 +14,6 @@ class Ledger:
 
     def __init__(self, odd: bool) -> None:
         self._parity = int(odd)
-        self._last = self._parity
         # How each flow ended: the last offset to acknowledge, or why it was cut.
         self._recent: dict[int, int | Reason] = {}
         self._older: dict[int, int | Reason] = {}
@@ -23,9 +22,8 @@ class Ledger:
     def __bool__(self) -> bool:
         return bool(self._recent or self._older)
 
-    def next_number(self) -> int:
-        self._last += 2
-        return self._last
+    def own_number(self, serial: int) -> int:
+        return 2 * serial + self._parity
 
     def is_new(self, frame: Frame) -> bool:
         """Whether `frame`, which belongs to no open flow, starts one. True once per number."""

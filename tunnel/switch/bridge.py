@@ -64,7 +64,7 @@ class Bridge:
             return
         self._sock = sock
         try:
-            # Until a clean close, whatever ends this process shows as a reset, never as an end.
+            # Until a clean close, whatever ends this process shows on TCP as a reset, not an end.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_RESET)
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

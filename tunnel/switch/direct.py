@@ -169,7 +169,7 @@ class _DirectPath:
         self._stop()
         self._reroute()
         route = spoke.relay_route(peer)
-        if not route or not peer.key:
+        if self.closed or not route or not peer.key:
             return
         # A relay that answers over QUIC can tell how a UDP socket looks from outside.
         observer = max(

@@ -96,7 +96,8 @@ class Peer:
             self.resync()
 
     def open(self, opening: Opening) -> Bridge:
-        return self._add(self._ledger.next_number(), opening, opening.encode())
+        number = self._ledger.own_number(next(self._loop.serials))
+        return self._add(number, opening, opening.encode())
 
     def send(self, frame: Frame) -> None:
         path = self.path

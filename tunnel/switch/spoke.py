@@ -172,7 +172,7 @@ class Spoke:
         peer = self.switch.nodes.get(name)
         sighted = [route.sighting.incarnation for route in routes if route.sighting]
         if sighted and not (peer and peer.incarnation in sighted):
-            peer = self.switch.meet(name, sighted[0])
+            peer = self._meet(name, sighted[0])
         if not peer:
             return
         routes = [r for r in routes if r.sighting and r.sighting.incarnation == peer.incarnation]
@@ -187,6 +187,17 @@ class Spoke:
             peer.route(best.link, bulk.link)
         else:
             peer.route(None)
+
+    def _meet(self, name: str, incarnation: int) -> Peer:
+        # A relay that is out of touch must not bring back the node's earlier run when it returns.
+        for uplink in self.uplinks.values():
+            seen, link = uplink.sightings.get(name), uplink.link
+            if seen and seen.incarnation != incarnation and not (link and link.healthy):
+                del uplink.sightings[name]
+        peer = self.switch.meet(name, incarnation)
+        if self._direct:
+            self._direct.forget_parted()
+        return peer
 
     def _relay_routes(self, name: str, key: str | None) -> list[Route]:
         return [

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import Protocol
 
+from tunnel.address import Address
 from tunnel.errors import TunnelError
 from tunnel.identity import fingerprint
 from tunnel.limits import PENALTY, SLOWEST_PACE
@@ -39,6 +40,7 @@ class UplinkHolder(Protocol):
     network: Network
     caller: Caller
     offered: Offer
+    uplinks: dict[Address, "Uplink"]
 
     def on_forwarded(self, link: Link, frame: Frame) -> None: ...
 
@@ -107,6 +109,10 @@ class Uplink:
         if self.link and self.link.incarnation != welcome.incarnation:
             self._unlink(Reason.RESTARTED, "the relay has restarted")
         if not self.link:
+            for other in list(self._spoke.uplinks.values()):
+                link = other.link
+                if link and link.incarnation == welcome.incarnation and not link.online:
+                    other._unlink(Reason.SHUTDOWN, f"the relay has moved to {self.relay.address}")
             if welcome.incarnation in self._switch.peers:  # one relay, known by two addresses
                 connection.close()
                 self.dialler.pause(SLOWEST_PACE)

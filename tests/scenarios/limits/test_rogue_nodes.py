@@ -32,13 +32,13 @@ def opening_the_other_ends_number(own, other):
 
 def speaking_as_the_relay(own, other):
     frame = to_frame(Presence((Sighting("b", own, reachable=True),)))
-    frame.note = 1 << 30
+    frame.offset = 1 << 30
     return frame
 
 
 def sending_a_directory(own, other):
     frame = to_frame(Directory(1 << 60))
-    frame.note = 1 << 30
+    frame.offset = 1 << 30
     return frame
 
 
@@ -176,7 +176,7 @@ def test_a_node_that_never_reads_loses_its_link_at_the_queues_limit(site):
         tls.sendall(to_frame(hello).encode())
         tls.recv(4096)
         offer = to_frame(Offer({}))
-        offer.note = 1
+        offer.offset = 1
         tls.sendall(offer.encode())
         with pytest.raises((ConnectionError, ssl.SSLEOFError)):
             for _ in range(3 * QUEUE_CAP // len(pings)):
