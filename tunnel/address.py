@@ -37,9 +37,10 @@ def parse_host(text: str) -> str:
 
 
 def parse_port(text: str) -> int:
-    if not _PORT.fullmatch(text.strip()) or not 1 <= int(text) <= 65535:
+    digits = text.strip()
+    if not _PORT.fullmatch(digits) or not 1 <= int(digits) <= 65535:
         raise UsageError(f"{text!r} is not a port; use a number from 1 to 65535")
-    return int(text)
+    return int(digits)
 
 
 def parse_address(text: str) -> Address:

@@ -113,6 +113,7 @@ class Agent:
 
     def _arrange(self, settings: AgentSettings, directory: Directory) -> None:
         self._exits.apply(settings, self._role(directory))
+        self._exits.pass_over(directory.addresses_of_others(self._name))
         if self._accepting:
             self._entrances.apply(settings, directory)
         if (offered := dict(self._exits.offered())) != self._offered:

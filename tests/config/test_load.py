@@ -114,6 +114,7 @@ def test_a_declared_node_becomes_a_directory_entry(load):
         (f"key: {OTHER_KEY}, address: 10.0.0.1", "IP address 10.0.0.1 is already taken by node a"),
         (f"key: {OTHER_KEY}, ports: {{y: 20000}}", "port 20000 is already taken by node a"),
         (f"key: {OTHER_KEY}, ports: {{y: 4433}}", "port 4433 is already taken by the relay"),
+        (f"key: {OTHER_KEY}, node-ip: 127.0.0.1", "127.0.0.1 cannot stand for one node"),
         ("revoked: no", "needs `key: FINGERPRINT`"),
     ],
 )
@@ -136,7 +137,7 @@ def test_declared_nodes_share_nothing(refusal, second, says):
         (AgentSettings, {"expose": ["kubelet", "kubelet=h:1"]}, "kubelet is exposed 2 times"),
         (AgentSettings, {"expose": ["kublet"]}, "did you mean kubelet?"),
         (AgentSettings, {"expose": ["all=h:1-65535"]}, "an agent exposes at most"),
-        (AgentSettings, {"expose": ["n" * 200 + "=h:1-2000"]}, "shorten their names"),
+        (AgentSettings, {"expose": ["n" * 200 + "=h:1-4000"]}, "shorten their names"),
         (AgentSettings, {"name": ["a"]}, "--name: a declared node needs relay and relay-key"),
         (AgentSettings, {"name": ["a"], "join": ["t"]}, "one or the other"),
     ],

@@ -128,3 +128,13 @@ def test_a_node_declared_by_a_reload_needs_no_token(loopback):
     )
     reload(relay)
     assert agent.start().status()["agent"]["exposed"] == {"kubelet": None}
+
+
+def test_a_new_token_is_spent_by_an_agent_that_keeps_its_key(site):
+    assert site.agent.stop() == 0
+    site.agent.flags[1] = token = site.relay.invite("a")
+    site.agent.start()
+    thief = Agent(site.host, "--join", token, state=site.host.folder / "thief").start(wait=False)
+    assert thief.process.wait() == 1
+    assert "already used" in thief.log().splitlines()[-1]
+    site.flow().close()

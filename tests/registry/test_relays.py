@@ -4,7 +4,7 @@ import pytest
 
 from tests.registry.sites import enrol, invite, key_of, ports, until
 from tunnel.address import Address
-from tunnel.errors import UsageError
+from tunnel.errors import TunnelError, UsageError
 from tunnel.protocol.directory import Node, Role, Service
 
 BOTH = (Address("203.0.113.1", 4433), Address("203.0.113.2", 4433))
@@ -101,3 +101,16 @@ async def test_a_lone_relay_warns_that_its_key_is_not_the_one_that_nodes_pinned(
         await enrol(registry, "a")
     async with site.open(key=site.folder / "another"):
         assert "restore that key" in site.warnings()
+
+
+async def test_a_port_that_is_declared_or_exposed_is_not_released(site):
+    async with site.open(nodes=(declared("a", web=20005),)) as registry:
+        await enrol(registry, "b")
+        registry.offer("b", {"kubelet": 10250})
+        with pytest.raises(UsageError, match="a/web is in the relay's YAML"):
+            await registry.release_services("a", ["web"])
+        with pytest.raises(TunnelError, match="b still exposes kubelet"):
+            await registry.release_services("b", ["kubelet"])
+        await registry.revoke("b")
+        await registry.release_services("b", ["kubelet"])
+        assert "kubelet" not in ports(registry, "b")

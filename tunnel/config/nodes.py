@@ -1,16 +1,20 @@
 """Nodes that a relay's YAML declares by key, in place of inviting them."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Struct
 
-from tunnel.address import parse_port
+from tunnel.address import Address, as_ip, parse_port
 from tunnel.config.definition import Conflict, Setting
 from tunnel.config.endpoints import parse_ip
+from tunnel.config.limits import MAX_NODE_IPS
 from tunnel.config.values import parse_fingerprint, parse_name, parse_role, parse_switch
 from tunnel.errors import UsageError
-from tunnel.protocol.directory import BUILT_IN_PORTS, Node, Role, Service
+from tunnel.protocol.directory import BUILT_IN_PORTS, NAME_PATTERN, Node, Role, Service
+
+_EVERY_HOST = ("localhost", "127.0.0.1", "::1")  # where --mesh answers, on every node
 
 
 def _parse_service(text: str) -> Service:
@@ -61,10 +65,34 @@ def declared_node(name: str, declared: Declaration) -> Node:
     )
 
 
-def check_nodes(nodes: Sequence[Node], relay_ports: frozenset[int]) -> None:
+def check_hosts(node: Node, relays: Iterable[Address]) -> None:
+    """Keeps a node from the hosts that are no node's."""
+    if not re.match(NAME_PATTERN, node.name):
+        raise UsageError(
+            f"{node.name[:80]!r} is not a node name; use up to 253 lower-case letters, digits, "
+            "'-' and '.', with a letter or digit at each end"
+        )
+    if len(node.node_ips) > MAX_NODE_IPS:
+        raise UsageError(f"a node may have {MAX_NODE_IPS} node IPs; give {node.name} fewer")
+    relay_hosts = {address.host for address in relays}
+    for host in node.hosts():
+        ip = as_ip(host)
+        if host in relay_hosts:
+            raise UsageError(f"{node.name} cannot have {host}, which is a relay's; choose another")
+        if host in _EVERY_HOST or (ip and (ip.is_unspecified or ip.is_multicast)):
+            raise UsageError(f"{host} cannot stand for one node; choose another for {node.name}")
+
+
+def check_nodes(
+    nodes: Sequence[Node], relays: Sequence[Address], relay_ports: frozenset[int]
+) -> None:
     """Whatever stands for a node stands for no other, so none can capture another's traffic."""
     owners = {f"port {port}": "the relay itself" for port in relay_ports}
     for node in nodes:
+        try:
+            check_hosts(node, relays)
+        except UsageError as error:
+            raise Conflict("nodes", str(error), entry=node.name) from error
         for claim in _claims(node):
             if claim in owners:
                 raise Conflict(

@@ -148,7 +148,7 @@ class RelaySettings(CommonSettings, frozen=True, kw_only=True):
 
     def check(self) -> None:
         super().check()
-        check_nodes(self.nodes, self.own_ports)
+        check_nodes(self.nodes, (self.public_address, *self.relays), self.own_ports)
         for name in ("store_ca", "store_cert", "store_key"):
             if getattr(self, name) and not any(url.startswith("https:") for url in self.store):
                 raise Conflict(name, "has no effect without an https:// store; add one")

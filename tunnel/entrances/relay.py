@@ -7,20 +7,21 @@ from functools import partial
 import trio
 
 from tunnel.address import Address, of_socket
-from tunnel.config.endpoints import overlap
 from tunnel.config.relay import RelaySettings
 from tunnel.entrances.admission import Admission, Admitted
 from tunnel.entrances.client_hello import Hello, HelloParser
 from tunnel.entrances.configured import ConfiguredListeners, OnAccept, Where
-from tunnel.entrances.names import AddressBook, native_ports, node_for_server_name
+from tunnel.entrances.layout import Layout
+from tunnel.entrances.names import AddressBook, node_for_server_name
 from tunnel.entrances.opening import BadOpening, Openings
 from tunnel.entrances.own_host import OwnHost
 from tunnel.entrances.proxy import Proxy
 from tunnel.entrances.virtual import VirtualListeners
+from tunnel.errors import TunnelError
 from tunnel.events import Events
 from tunnel.links.listening import reset
 from tunnel.links.loop import Loop
-from tunnel.protocol.directory import Directory, Node, Role, Target
+from tunnel.protocol.directory import Directory, Role, Target
 from tunnel.protocol.reasons import Refused
 from tunnel.switch.switch import Switch
 
@@ -39,7 +40,10 @@ class RelayEntrances:
         self._switch = switch
         self._admission = Admission(nursery, own_host, roles_at)
         self._configured = ConfiguredListeners(loop, events)
-        self._virtual = VirtualListeners(loop, events, own_host, self._accept, self._report_taken)
+        self._virtual = VirtualListeners(
+            loop, events, own_host, self._accept_virtual, self._report_taken
+        )
+        self._layout: Layout | None = None
         self._proxy = Proxy(loop, nursery, events, switch, own_host, own_node=None)
         self._hellos = Openings(loop)
         self._settings: RelaySettings | None = None
@@ -47,22 +51,43 @@ class RelayEntrances:
 
     def apply(self, settings: RelaySettings, directory: Directory) -> None:
         """Raises TunnelError, and changes nothing, if a configured address cannot be bound."""
-        changed = settings is not self._settings
-        if changed:
-            wanted: dict[Where, OnAccept] = dict.fromkeys(settings.proxy, self._proxy.accept)
-            for sni in settings.sni:
-                wanted[sni.address] = partial(self._accept_sni, sni.service)
-            self._configured.apply(wanted)
-            self._admission.apply(settings)
-            self._settings = settings
+        if settings is not self._settings:
+            self._configure(settings, directory)
         self._book = AddressBook(directory, frozenset([settings.listen.host]))
         self._proxy.apply(settings.proxy, self._book)
-        self._virtual.apply(directory, partial(_addresses_of, settings), rules_changed=changed)
+        self._place(directory, settings)
 
     def close(self) -> None:
         """Stop accepting. Open flows go on."""
         for part in (self._configured, self._virtual, self._proxy, self._hellos, self._admission):
             part.close()
+
+    def _configure(self, settings: RelaySettings, directory: Directory) -> None:
+        wanted: dict[Where, OnAccept] = dict.fromkeys(settings.proxy, self._proxy.accept)
+        for sni in settings.sni:
+            wanted[sni.address] = partial(self._accept_sni, sni.service)
+        if old := self._settings:
+            self._place(directory, old, settings)  # native ports make way for the new listeners
+        try:
+            self._configured.apply(wanted)
+        except TunnelError:
+            if old:
+                self._place(directory, old)
+            raise
+        self._admission.apply(settings)
+        self._settings = settings
+
+    def _place(self, directory: Directory, *settings: RelaySettings) -> None:
+        before, self._layout = self._layout, Layout.of(directory, *settings)
+        addresses_of = partial(self._layout.addresses_of, events=self._events)
+        self._virtual.apply(directory, addresses_of, rules_changed=self._layout != before)
+
+    def _accept_virtual(self, target: Target, sock: socket.socket, source: Address) -> None:
+        # Whoever dials a node's own address and port must never get another node's service.
+        if self._book.native(of_socket(sock.getsockname())) in (None, target):
+            self._accept(target, sock, source)
+        else:
+            reset(sock)
 
     def _accept(self, target: Target, sock: socket.socket, source: Address) -> None:
         if admitted := self._admit(sock, source, target.service, target.node):
@@ -120,16 +145,3 @@ class RelayEntrances:
     def _report_taken(self, target: Target, error: str) -> None:
         message = f"{target} is not served yet, and the relay keeps trying: {error}"
         self._events.warn("port_unavailable", message, node=target.node)
-
-
-def _addresses_of(settings: RelaySettings, node: Node) -> dict[Address, Target]:
-    services = {Address(settings.listen.host, each.port): each.name for each in node.services}
-    if node.address:
-        for port, service in native_ports(node).items():
-            address = Address(node.address, port)
-            # A node chooses these ports, and one among the virtual ports would block another's.
-            if port not in settings.ports and not any(
-                overlap(address, own.address) for own in settings.listeners()
-            ):
-                services[address] = service
-    return {address: Target(node.name, service) for address, service in services.items()}

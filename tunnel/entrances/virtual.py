@@ -16,6 +16,7 @@ from tunnel.links.timers import Timer
 from tunnel.protocol.directory import Directory, Node, Target
 
 _WILDCARDS = ("::", "0.0.0.0")
+_MESH_HOST = "127.0.0.1"
 
 
 class VirtualListeners:
@@ -86,7 +87,7 @@ class VirtualListeners:
             acceptor.close()
 
     def _bind(self, port: "_Port") -> TunnelError | None:
-        """Bind what is missing of `port`. Returns the error if it still has no listener."""
+        """Bind what is missing of `port`. Returns the error, unless only a mesh is in the way."""
         error = self._listen(port, port.missing)
         if error and not port.acceptors and port.address.host in _WILDCARDS:
             # A mesh agent on this host holds 127.0.0.1, which blocks the wildcard but leads to
@@ -100,7 +101,7 @@ class VirtualListeners:
         if port.missing:
             self._waiting[port.address] = port
             self._timer = self._timer or self._loop.call_later(limits.RETRY_INTERVAL, self._retry)
-        return None if port.acceptors else error
+        return None if port.missing in ([], [_MESH_HOST]) and port.acceptors else error
 
     def _listen(self, port: "_Port", hosts: Iterable[str]) -> TunnelError | None:
         failure = None

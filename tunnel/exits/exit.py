@@ -46,6 +46,7 @@ class Surroundings:
         self.events = events
         self.hints = Hints()
         self.own_listeners: frozenset[Address] = frozenset()
+        self.foreign_hosts: frozenset[str] = frozenset()  # where a relay answers for other nodes
 
 
 class ServiceExit:
@@ -122,7 +123,7 @@ class ServiceExit:
             hosts = await resolve(address)
         else:
             nearest_first = dict.fromkeys([*_LOOPBACK, *sorted(own, key=lambda h: (":" in h, h))])
-            hosts = [host for host in nearest_first if not self._is_own_entrance(host)]
+            hosts = [host for host in nearest_first if not self._is_entrance(host)]
         routes = []
         for host in hosts:
             local = host in own or host == "::1" or host.startswith("127.")
@@ -132,8 +133,10 @@ class ServiceExit:
             routes.append(tcp_route(host, address.port, local=local, from_loopback=from_loopback))
         return routes
 
-    def _is_own_entrance(self, host: str) -> bool:
-        """Dialling `--forward 127.0.0.1:6443=.../apiserver` for apiserver would go in circles."""
+    def _is_entrance(self, host: str) -> bool:
+        """An entrance of this agent, or of a relay beside it, leads to another node's service."""
+        if host in self._around.foreign_hosts:
+            return True
         names = [host, "::"]
         names += [] if ":" in host else ["0.0.0.0"]
         names += ["localhost"] if host in _LOOPBACK else []

@@ -48,8 +48,13 @@ class Exits:
         own = frozenset(each.address for each in listeners if isinstance(each.address, Address))
         if own != self._around.own_listeners:
             self._around.own_listeners = own
-            for service in self._exits.values():
-                service.forget_route()
+            self._forget_routes()
+
+    def pass_over(self, hosts: frozenset[str]) -> None:
+        """Never look for a service at `hosts`, even if this host has those addresses."""
+        if hosts != self._around.foreign_hosts:
+            self._around.foreign_hosts = hosts
+            self._forget_routes()
 
     def offered(self) -> dict[str, int]:
         """Each service's port on this node; 0 for a socket file."""
@@ -69,6 +74,10 @@ class Exits:
 
     def close(self) -> None:
         self._namespace.close()
+
+    def _forget_routes(self) -> None:
+        for service in self._exits.values():
+            service.forget_route()
 
     def _use_namespace(self, netns: str | None) -> None:
         self._namespace.close()

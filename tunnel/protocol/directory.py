@@ -54,6 +54,10 @@ class Node(Struct, frozen=True):
     def service(self, name: str) -> Service | None:
         return next((service for service in self.services if service.name == name), None)
 
+    def hosts(self) -> tuple[str, ...]:
+        """All that stands for it where a host is expected."""
+        return (self.name, *self.node_ips, *filter(None, [self.address]))
+
 
 class Directory(Struct, frozen=True):
     """The registry without its secrets. `version` rises with every change."""
@@ -61,6 +65,7 @@ class Directory(Struct, frozen=True):
     version: int = 0
     nodes: dict[Name, Node] = {}
     relays: tuple[Address, ...] = ()  # what agents dial; each host also offers the virtual ports
+    unseen_addresses: tuple[str, ...] = ()  # the `address` of each node that is left out
 
     def check(self) -> None:
         """Raises UsageError unless every host in it is one. Agents store, dial and print them."""
@@ -82,4 +87,10 @@ class Directory(Struct, frozen=True):
             for name, other in self.nodes.items()
             if name == node.name or node.role.may_talk_to(other.role)
         }
-        return Directory(self.version, nodes, self.relays)
+        unseen = (n.address for n in self.nodes.values() if n.address and n.name not in nodes)
+        return Directory(self.version, nodes, self.relays, tuple(unseen))
+
+    def addresses_of_others(self, name: str) -> frozenset[str]:
+        """The IPs at which a relay answers for other nodes than `name`."""
+        seen = (node.address for node in self.nodes.values() if node.address and node.name != name)
+        return frozenset((*seen, *self.unseen_addresses))

@@ -165,16 +165,8 @@ class Ledger:
             self.owners.update(dict.fromkeys(claims(record.node), key))
 
 
-def hosts(node: Node) -> Iterator[str]:
-    """All that stands for `node` where a host is expected."""
-    yield node.name
-    yield from node.node_ips
-    if node.address:
-        yield node.address
-
-
 def claims(node: Node) -> Iterator[int | str]:
-    yield from hosts(node)
+    yield from node.hosts()
     yield from (service.port for service in node.services)
     if node.key:
         yield node.key

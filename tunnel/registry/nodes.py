@@ -3,20 +3,17 @@
 import datetime
 import hashlib
 import hmac
-import re
 from collections.abc import Sequence
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from tunnel.address import as_ip
+from tunnel.config.nodes import check_hosts
 from tunnel.errors import TunnelError, UsageError
-from tunnel.protocol.directory import NAME_PATTERN, Node, Role
-from tunnel.registry.ledger import Invite, Ledger, NodeRecord, hosts
-from tunnel.registry.limits import MAX_NODE_IPS
+from tunnel.protocol.directory import Node, Role
+from tunnel.registry.ledger import Invite, Ledger, NodeRecord
 from tunnel.registry.ports import Pool, with_role_services
-
-_EVERY_HOST = ("localhost", "127.0.0.1", "::1")  # where --mesh answers, on every node
 
 
 class Traits(Struct, frozen=True):
@@ -44,8 +41,11 @@ def invite(
     return node
 
 
-def join(ledger: Ledger, name: str, key: str, secret: bytes, now: float) -> None:
-    """Whoever has neither the node's key nor its secret learns nothing, not even that it exists."""
+def join(ledger: Ledger, name: str, key: str, secret: bytes, now: float) -> bool:
+    """Says whether this spent the invite.
+
+    Whoever has neither the node's key nor its secret learns nothing, not even that it exists.
+    """
     record = ledger.nodes.get(name)
     ticket = record.invite if record else None
     if ticket and not hmac.compare_digest(ticket.secret_hash, _hash(secret)):
@@ -61,18 +61,20 @@ def join(ledger: Ledger, name: str, key: str, secret: bytes, now: float) -> None
     again = f"get a new one with `tunnel invite {name} --role {record.node.role}`"
     if record.node.revoked:
         raise TunnelError(f"{name} was revoked, and its token with it; {again}")
-    if not ticket or record.node.key == key:
-        return
+    keeps_key = record.node.key == key
+    if not ticket or (keeps_key and (ticket.used or now >= ticket.expires)):
+        return False
     if ticket.used:
         raise TunnelError(f"the token was already used by another machine; {again}")
     if now >= ticket.expires:
         raise TunnelError(f"the token expired at {spell_time(ticket.expires)}; {again}")
-    if key in ledger.owners:
+    if key in ledger.owners and not keeps_key:
         raise TunnelError(
             f"this machine's key belongs to node {ledger.owners[key]}; "
             f"give {name} a --state directory of its own"
         )
     ledger.put(NodeRecord(replace(record.node, key=key), replace(ticket, used=True)))
+    return True
 
 
 def update(ledger: Ledger, pool: Pool, name: str, traits: Traits) -> None:
@@ -105,24 +107,6 @@ def release_services(ledger: Ledger, name: str, services: Sequence[str]) -> None
     ledger.put(replace(record, node=replace(record.node, services=kept)))
 
 
-def check_hosts(ledger: Ledger, node: Node) -> None:
-    """The ledger keeps nodes' hosts apart; this keeps them from hosts that are no node's."""
-    if not re.match(NAME_PATTERN, node.name):
-        raise UsageError(
-            f"{node.name[:80]!r} is not a node name; use up to 253 lower-case letters, digits, "
-            "'-' and '.', with a letter or digit at each end"
-        )
-    if len(node.node_ips) > MAX_NODE_IPS:
-        raise UsageError(f"a node may have {MAX_NODE_IPS} node IPs; give {node.name} fewer")
-    relays = {address.host for address in ledger.relay_addresses()}
-    for host in hosts(node):
-        ip = as_ip(host)
-        if host in relays:
-            raise UsageError(f"{node.name} cannot have {host}, which is a relay's; choose another")
-        if host in _EVERY_HOST or (ip and (ip.is_unspecified or ip.is_multicast)):
-            raise UsageError(f"{host} cannot stand for one node; choose another for {node.name}")
-
-
 def spell_time(seconds: float) -> str:
     return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC"
 
@@ -144,7 +128,7 @@ def _with_traits(ledger: Ledger, node: Node, traits: Traits) -> Node:
         node = replace(node, node_ips=tuple(dict.fromkeys(map(_ip, traits.node_ips))))
     if traits.address is not UNSET:
         node = replace(node, address=None if traits.address is None else _ip(traits.address))
-    check_hosts(ledger, node)
+    check_hosts(node, ledger.relay_addresses())
     return node
 
 

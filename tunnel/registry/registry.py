@@ -40,7 +40,8 @@ class Registry:
         self._registering = trio.Lock()
         self._events = events
         self._replica = Replica(ledger, store, copy, events, self._publish)
-        self._offers: dict[str, Mapping[str, int]] = {}
+        self._exposed: dict[str, Mapping[str, int]] = {}  # each node's last offer
+        self._offers: dict[str, Mapping[str, int]] = {}  # those that are yet to be written
         self._offering: set[str] = set()
         self._offered = trio.Event()
 
@@ -64,17 +65,21 @@ class Registry:
 
     async def join(self, name: str, key: str, secret: bytes) -> None:
         try:
-            await self._replica.change(lambda at: nodes.join(at, name, key, secret, time.time()))
+            spent = await self._replica.change(
+                lambda ledger: nodes.join(ledger, name, key, secret, time.time())
+            )
         except StoreUnavailable as error:  # whoever asks may be a stranger, so no paths or URLs
             raise StoreUnavailable(
                 "the relay cannot use its registry's store now; its log says why"
             ) from error
-        self._events.info("joined", f"{name} joined with the key {key}", node=name)
+        if spent:
+            self._events.info("joined", f"{name} joined with the key {key}", node=name)
 
     def offer(self, name: str, services: Mapping[str, int]) -> None:
         """Gives new services their ports soon, or once the store is back."""
         if not (node := self.directory.nodes.get(name)):
             return
+        self._exposed[name] = services
         if (
             name in self._offering
             or ports.unplaced(node, services)
@@ -95,10 +100,20 @@ class Registry:
 
     async def release(self, name: str) -> Node:
         node = await self._replica.change(lambda ledger: nodes.release(ledger, name))
+        self._exposed.pop(name, None)
         self._events.info("released", f"released the name and addresses of {name}", node=name)
         return node
 
     async def release_services(self, name: str, services: Sequence[str]) -> None:
+        declared = {s.name for node in self.own.nodes if node.name == name for s in node.services}
+        if named := declared.intersection(services):
+            raise UsageError(f"{name}/{min(named)} is in the relay's YAML; remove it there first")
+        in_use = self._exposed.get(name, {}).keys() & services
+        if in_use and not self.ledger.find(name).node.revoked:
+            raise TunnelError(
+                f"{name} still exposes {min(in_use)}; take it out of the agent's --expose, "
+                f"or run `tunnel revoke {name}` first"
+            )
         await self._replica.change(lambda ledger: nodes.release_services(ledger, name, services))
         self._events.info("released", f"released {len(services)} ports of {name}", node=name)
 

@@ -6,12 +6,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tunnel.address import Address
+from tunnel.config.nodes import check_hosts
 from tunnel.errors import TunnelError, UsageError
 from tunnel.identity import Identity, fingerprint
 from tunnel.protocol.directory import BUILT_IN_PORTS, Node, Service
 from tunnel.registry.ledger import Ledger, NodeRecord, RelayRecord, claims
 from tunnel.registry.limits import MAX_RELAYS
-from tunnel.registry.nodes import check_hosts
 from tunnel.registry.ports import Pool, with_role_services
 from tunnel.registry.store import fresh_revision
 
@@ -68,7 +68,9 @@ def register(ledger: Ledger, own: Declaration) -> None:
     # Last, so that a store which takes a long change in parts never shows it done too early.
     ledger.put_relay(record)
     _check_together(ledger, own)
-    ledger.at_least = fresh_revision()
+    # A shared store keeps its own count, by which the relays see that it was rolled back.
+    if not (own.shared and ledger.revision):
+        ledger.at_least = fresh_revision()
 
 
 def remove(ledger: Ledger, address: Address, own: Address) -> None:
@@ -143,12 +145,13 @@ def _merged(node: Node, previous: NodeRecord | None, own: Declaration) -> Node:
 
 
 def _check_together(ledger: Ledger, own: Declaration) -> None:
-    if len(ledger.relay_addresses()) > MAX_RELAYS:
+    relays = ledger.relay_addresses()
+    if len(relays) > MAX_RELAYS:
         raise UsageError(
             f"a registry may have {MAX_RELAYS} relays; remove one with `tunnel relays --remove`"
         )
     for name, record in ledger.nodes.items():
-        check_hosts(ledger, record.node)
+        check_hosts(record.node, relays)
         if not (own.open_pool or record.declared or record.node.revoked):
             raise UsageError(
                 f"{name} was invited on this relay, so the other `relays` cannot know it; "

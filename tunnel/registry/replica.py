@@ -41,7 +41,7 @@ class Replica:
         self.error: str | None = None
         self._store = store
         self._copy = copy
-        self._copied = 0  # the revision that this process last wrote to the copy
+        self._copied = -1  # the revision that this process last wrote to the copy
         self._events = events
         self._on_change = on_change
         self._queue: deque[_Change[object]] = deque()

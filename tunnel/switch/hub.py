@@ -130,7 +130,7 @@ class Hub:
         self._unlink(linked, Reason.PROTOCOL, Refusal(text))
 
     def _on_hello(self, connection: Connection, hello: Hello) -> None:
-        if self._admitted(hello) or not hello.secret:
+        if not hello.secret:  # a token is spent even by an agent whose key is admitted already
             self._admit(connection, hello)
             return
         if self._joins >= MAX_JOINS:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from tunnel.links.timers import Timer
 from tunnel.protocol.directory import Directory, Node, Role
 from tunnel.protocol.messages import Presence, Sighting, to_frame
@@ -10,6 +12,7 @@ from tunnel.switch.switch import Switch
 
 _REST_PER_MESSAGE = 0.001  # so that a thousand agents coming back cannot take all the time
 _LONGEST_REST = 1.0
+_ANY_WORKER = Node("", Role.WORKER)
 
 
 def is_other_rtt(old: float, new: float) -> bool:
@@ -58,8 +61,8 @@ class Newsroom:
         news, self._news, self._directory = self._news, {}, new
         vital, self._vital = self._vital, set()
         # What members are told, and what workers are, is worked out once for all of them.
-        members_changed = old is not new and (
-            old.relays != new.relays or _members(old) != _members(new)
+        members_changed = old is not new and old.seen_by(_ANY_WORKER) != replace(
+            new.seen_by(_ANY_WORKER), version=old.version
         )
         directory = to_frame(new) if old != new else None
         all_news = to_frame(Presence(tuple(news.values()))) if news else None
@@ -90,7 +93,3 @@ class Newsroom:
 
 def _is_member(node: Node | None) -> bool:
     return node is not None and node.role is Role.MEMBER
-
-
-def _members(directory: Directory) -> list[Node]:
-    return [node for node in directory.nodes.values() if _is_member(node)]
