@@ -24,7 +24,13 @@ def measured(*rtts):
 
 
 def test_an_idle_connection_is_probed_only_to_keep_it_alive():
-    assert measured(0.02).probe_due_at(1, KEEP_ALIVE) == KEEP_ALIVE
+    assert measured(0.02).probe_due_at(1, KEEP_ALIVE) == approx(0.02 + KEEP_ALIVE)
+
+
+def test_one_that_the_other_end_keeps_alive_is_still_measured_now_and_then():
+    liveness = measured(0.02)
+    liveness.heard_at = 100 * KEEP_ALIVE
+    assert liveness.probe_due_at(liveness.heard_at, KEEP_ALIVE) == 6 * KEEP_ALIVE
 
 
 def test_a_connection_in_use_is_probed_after_a_short_silence_in_either_direction():
@@ -32,7 +38,7 @@ def test_a_connection_in_use_is_probed_after_a_short_silence_in_either_direction
         liveness = measured(0.02)
         liveness.used_at, liveness.heard_at, liveness.sent_at = 0.6, heard_at, sent_at
         assert liveness.probe_due_at(0.6, KEEP_ALIVE) == approx(0.5 + QUIET)
-        assert liveness.probe_due_at(0.6 + IN_USE_FOR + 0.1, KEEP_ALIVE) == KEEP_ALIVE
+        assert liveness.probe_due_at(0.7 + IN_USE_FOR, KEEP_ALIVE) == approx(heard_at + KEEP_ALIVE)
 
 
 def test_a_busy_connection_is_still_measured():

@@ -153,7 +153,7 @@ def test_probes_are_few_and_go_only_to_a_willing_node_that_may_be_talked_to(lab)
         with pytest.raises(TunnelError, match="other"):
             open_flow(worker.state, Target("other", RESPONDER))
         wait_for(lambda: gave_up(worker, "member") and gave_up(worker, "shy"), "the attempts")
-    packets = lab.internet.run(programs.find("tcpdump"), "-nr", file).stdout
+    packets = lab.internet.run(programs.find("tcpdump"), "-Z", "root", "-nr", file).stdout
     probes = re.findall(r"IP ([\d.]+)\.\d+ > ([\d.]+)\.\d+:", packets)
 
     ends = sites["w"].public_address, sites["member"].public_address
