@@ -43,6 +43,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"lab", "loopback"} & set(item.fixturenames):
             item.add_marker("lab")
+    items.sort(key=lambda item: not item.get_closest_marker("waits"))
 
 
 @pytest.hookimpl(wrapper=True)

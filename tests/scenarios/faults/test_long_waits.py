@@ -107,6 +107,7 @@ STORIES = (
 
 
 @pytest.mark.lab
+@pytest.mark.waits
 def test_faults_that_take_long(subtests):
     with ExitStack() as labs, ThreadPoolExecutor(len(STORIES)) as pool:
         beds = [Testbed(labs.enter_context(Lab())) for _ in STORIES]
