@@ -21,6 +21,7 @@ _TROUBLE = select.EPOLLERR | select.EPOLLHUP
 _BATCH = 64  # sockets per turn, so that timers and sends are not kept waiting
 _LONGEST_WAIT = 3600.0
 _SPIN = 0.0003
+_HOT, _HOTTEST, _COOLING = 16, 32, 4  # so it spins only while four waits in five are that short
 
 
 class Loop(Scheduler):
@@ -29,7 +30,7 @@ class Loop(Scheduler):
         self._epoll = select.epoll()
         self._watched: dict[int, tuple[Callback | None, Callback | None, Callback | None]] = {}
         self._dropped: set[int] = set()
-        self._hot = False
+        self._heat = 0
         # Once glibc has freed a block this large, it serves smaller ones from its heap. Otherwise
         # it would map, fault in and unmap the buffer of every large read.
         bytes(4 * MIB)
@@ -90,14 +91,17 @@ class Loop(Scheduler):
         poll, clock = self._epoll.poll, time.monotonic
         began = now = clock()
         ready = []
-        if self._hot:
+        if self._heat >= _HOT:
             until = min(due_at, began + _SPIN)
             while not (ready := poll(0, _BATCH)) and (now := clock()) < until:
                 os.sched_yield()
         if not ready:
             ready = poll(min(due_at - now, _LONGEST_WAIT) if due_at > now else 0, _BATCH)
         self.now = now = clock()
-        self._hot = now - began < _SPIN
+        if now - began >= _SPIN:
+            self._heat = max(0, self._heat - _COOLING)
+        elif self._heat < _HOTTEST:
+            self._heat += 1
         return ready
 
     def _turn(self, due_at: float) -> float:
