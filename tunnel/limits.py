@@ -29,6 +29,7 @@ OFFLINE_AFTER = 2.0  # twice etcd's election timeout: waiting longer helps nobod
 IN_USE_FOR = 5.0
 QUIET = 0.12  # just over etcd's heartbeat, which then makes probes needless
 KEEP_ALIVE = 10.0  # NATs forget idle UDP after 30 s
+KEEP_SPARES_ALIVE = 60.0  # and idle TCP after minutes; no flow waits on these connections
 KEEP_FLOWS_ALIVE = 1.0  # with idle flows open: a lost mapping is mended before OFFLINE_AFTER
 TCP_KEEP_ALIVE = 15  # on users' sockets, as in Go; nine unanswered probes reset the flow
 MIN_PATIENCE = 0.1  # the least wait for an answer: a busy host pauses this long

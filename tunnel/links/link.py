@@ -9,6 +9,7 @@ from tunnel.limits import (
     IN_USE_FOR,
     KEEP_ALIVE,
     KEEP_FLOWS_ALIVE,
+    KEEP_SPARES_ALIVE,
     MAX_CONNECTIONS,
     MAX_QUIC_CONNECTIONS,
     MIB,
@@ -69,7 +70,7 @@ class Link:
         self._loop = loop
         self._owner = owner
         self._has_flows = has_flows
-        self._keep_alive = KEEP_ALIVE * loop.rng.uniform(0.85, 1)  # so that one end does it all
+        self._jitter = loop.rng.uniform(0.85, 1)  # so that one end sends all the keep-alives
         self._lanes = Lanes()
         self._timer = Timer(loop, self._review)
         self._suspects: Suspects = {}
@@ -211,10 +212,11 @@ class Link:
             self._timer.set(now)
 
     def _probe_due_at(self, connection: Connection, now: float) -> float:
-        at_stake = connection is self._lanes.main and self._has_flows()
-        return connection.liveness.probe_due_at(
-            now, KEEP_FLOWS_ALIVE if at_stake else self._keep_alive
-        )
+        is_main = connection is self._lanes.main
+        if is_main and self._has_flows():
+            return connection.liveness.probe_due_at(now, KEEP_FLOWS_ALIVE)
+        keep_alive = KEEP_ALIVE if is_main else KEEP_SPARES_ALIVE
+        return connection.liveness.probe_due_at(now, keep_alive * self._jitter)
 
     def _probe(self, connection: Connection) -> None:
         serial = self._loop.rng.getrandbits(32)  # so that only one who reads can answer

@@ -80,17 +80,14 @@ class Directory(Struct, frozen=True):
         if not all(map(as_ip, ips)) or not all(0 < relay.port < 65536 for relay in self.relays):
             raise UsageError("an IP address or a port is out of range")
 
-    def seen_by(self, node: Node) -> "Directory":
-        """What `node` is told: itself, and the nodes that it may talk to."""
-        nodes = {
-            name: other
-            for name, other in self.nodes.items()
-            if name == node.name or node.role.may_talk_to(other.role)
-        }
-        unseen = (n.address for n in self.nodes.values() if n.address and n.name not in nodes)
-        return Directory(self.version, nodes, self.relays, tuple(unseen))
+    def for_workers(self) -> "Directory":
+        """What every worker is told: the nodes that it may talk to."""
+        seen = {name: n for name, n in self.nodes.items() if Role.WORKER.may_talk_to(n.role)}
+        unseen = (n.address for n in self.nodes.values() if n.address and n.name not in seen)
+        return Directory(self.version, seen, self.relays, tuple(unseen))
 
     def addresses_of_others(self, name: str) -> frozenset[str]:
         """The IPs at which a relay answers for other nodes than `name`."""
-        seen = (node.address for node in self.nodes.values() if node.address and node.name != name)
-        return frozenset((*seen, *self.unseen_addresses))
+        own = self.nodes.get(name)
+        every = (*(node.address for node in self.nodes.values()), *self.unseen_addresses)
+        return frozenset(ip for ip in every if ip and not (own and ip == own.address))

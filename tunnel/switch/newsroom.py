@@ -11,8 +11,9 @@ from tunnel.switch.linked_node import LinkedNode
 from tunnel.switch.switch import Switch
 
 _REST_PER_MESSAGE = 0.001  # so that a thousand agents coming back cannot take all the time
+_REST_PER_BYTE = 2e-6  # nor a large directory, sent again at each join, fill the members' links
 _LONGEST_REST = 1.0
-_ANY_WORKER = Node("", Role.WORKER)
+_ROUND_TRIPS_WAIT = 0.5  # news of nothing else is gathered for this long
 
 
 def is_other_rtt(old: float, new: float) -> bool:
@@ -25,6 +26,7 @@ class Newsroom:
         self._switch = switch
         self._linked = linked
         self._directory = Directory()  # as last published
+        self._for_workers = self._told_workers = Directory()  # as it is now, and as last published
         self._sightings: dict[str, Sighting] = {}
         self._news: dict[str, Sighting] = {}
         self._vital: set[str] = set()  # those of whom the news is more than a round trip
@@ -32,6 +34,7 @@ class Newsroom:
         self._timer = Timer(switch.loop, self._publish)
 
     def directory_changed(self) -> None:
+        self._for_workers = self._switch.directory.for_workers()
         self._timer.set(self._rest_until)
 
     def sighted(self, new: Sighting) -> None:
@@ -44,11 +47,16 @@ class Newsroom:
         self._sightings[new.name] = self._news[new.name] = new
         if not new.incarnation:
             del self._sightings[new.name]
-        self._timer.set(self._rest_until)
+        wait = 0.0 if new != same else _ROUND_TRIPS_WAIT
+        self._timer.set(max(self._rest_until, self._switch.loop.now + wait))
 
     def brief(self, linked: LinkedNode) -> None:
         """Tell one agent all that it may know."""
-        directory = self._switch.directory.seen_by(linked.node)
+        directory, node = self._switch.directory, linked.node
+        if node.role is Role.WORKER:
+            directory = replace(
+                self._for_workers, nodes=self._for_workers.nodes | {node.name: node}
+            )
         linked.link.tell(directory)
         seen = (self._sightings.get(name) for name in directory.nodes)
         linked.link.tell(Presence(tuple(filter(None, seen)), complete=True))
@@ -61,14 +69,13 @@ class Newsroom:
         news, self._news, self._directory = self._news, {}, new
         vital, self._vital = self._vital, set()
         # What members are told, and what workers are, is worked out once for all of them.
-        members_changed = old is not new and old.seen_by(_ANY_WORKER) != replace(
-            new.seen_by(_ANY_WORKER), version=old.version
-        )
+        members_changed = replace(self._told_workers, version=new.version) != self._for_workers
+        self._told_workers = self._for_workers
         directory = to_frame(new) if old != new else None
         all_news = to_frame(Presence(tuple(news.values()))) if news else None
         member_news = [each for each in news.values() if _is_member(new.nodes.get(each.name))]
         vital_to_all = any(each.name in vital for each in member_news)
-        told = 0
+        told = size = 0
         for name, linked in self._linked.items():
             is_member = linked.node.role is Role.MEMBER
             before = old.nodes.get(name)
@@ -79,6 +86,7 @@ class Newsroom:
             elif is_member and (directory or all_news):
                 for frame in filter(None, (directory, all_news)):
                     linked.link.tell(frame)
+                    size += len(frame.payload)
             elif not is_member and (
                 vital_to_all or name in vital or (member_news and linked.partners)
             ):
@@ -87,7 +95,7 @@ class Newsroom:
             else:
                 continue
             told += 1
-        rest = _REST_PER_MESSAGE * (told + len(self._linked) / 20)
+        rest = _REST_PER_MESSAGE * (told + len(self._linked) / 20) + _REST_PER_BYTE * size
         self._rest_until = self._switch.loop.now + min(rest, _LONGEST_REST)
 
 
