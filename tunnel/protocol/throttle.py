@@ -14,6 +14,8 @@ TIMED_EVERY = 4 * KIB  # smaller messages are not worth an ACK of their own
 MIN_WINDOW = 4 * TIMED_EVERY
 MIN_QUEUE = 0.002
 QUEUE_SHARE = 0.04  # of the round trip
+# On a path shorter than this, a slow flow waits for a processor, which needs a batch to work on.
+SHORT_PATH, BATCH = 0.005, 128 * KIB
 FIRST_GROWTH = 0.02
 FOREIGN_AFTER = 4  # rounds: a queue that outlasts our retreat is someone else's
 
@@ -77,6 +79,8 @@ class Throttle:
         # A shorter queue than a chunk or two cannot be told from the chunks' own bunching.
         bunching = 1.5 * 2 * TIMED_EVERY * trip / self.window
         allowed = max(MIN_QUEUE, QUEUE_SHARE * self._base, min(bunching, self._base / 2))
+        if self._base < SHORT_PATH:
+            allowed = max(allowed, min(BATCH * trip / self.window, SHORT_PATH))
         queue = trip - self._base
         if self._flat_rounds < 2:
             # At first the wait is mostly the pipe's own slow start, so only the rate counts.
