@@ -1,5 +1,8 @@
 """Who gets a connection, over real QUIC and real TLS."""
 
+import ssl
+from contextlib import suppress
+
 import pytest
 import trio
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -8,7 +11,7 @@ from OpenSSL import SSL, crypto
 from tunnel.address import Address
 from tunnel.events import Events
 from tunnel.identity import Identity
-from tunnel.links import listener, tls
+from tunnel.links import listener
 from tunnel.links.gate import Gate
 from tunnel.links.greeting import Caller, Greeting
 from tunnel.links.listener import LinkListener
@@ -100,25 +103,43 @@ def test_borrowed_endorsements_do_not_help_another_key(loopback, transport):
     assert isinstance(outcome, HandshakeError)
 
 
+class Impostor:
+    """In place of a TLS context. OpenSSL will not load a certificate beside the wrong key, so the
+    certificate is rewritten once it is in, which only pyOpenSSL's bindings allow.
+    """
+
+    def __init__(self, identity):
+        context = SSL.Context(SSL.TLS_METHOD)
+        context.use_privatekey(identity.private_key)
+        own = crypto.X509.from_cryptography(Identity(identity.private_key).certificate)
+        assert SSL._lib.SSL_CTX_use_certificate(context._context, own._x509)
+        stolen = identity.certificate.public_bytes(Encoding.DER)
+        source = crypto._new_mem_buf(stolen)
+        assert SSL._lib.d2i_X509_bio(source, SSL._ffi.new("X509 **", own._x509))
+        self.tls = SSL.Connection(context)
+        self.tls.set_accept_state()
+
+    def wrap_bio(self, incoming, outgoing, server_side):
+        self.incoming, self.outgoing = incoming, outgoing
+        return self
+
+    def do_handshake(self):
+        self.tls.bio_write(self.incoming.read())
+        with suppress(SSL.Error):
+            self.tls.do_handshake()
+        with suppress(SSL.Error):
+            self.outgoing.write(self.tls.bio_read(1 << 16))
+        raise ssl.SSLWantReadError
+
+
 def test_the_right_certificate_without_its_key_is_refused(loopback, transport, monkeypatch):
     relay, impostor = Identity(), Identity()
     impostor.certificate, impostor.public = relay.certificate, relay.public
-
-    def mismatched_context(_):
-        # OpenSSL will not load such a pair, so the certificate is rewritten once it is in.
-        context, lib, ffi = tls.server_context(Identity(impostor.private_key)), SSL._lib, SSL._ffi
-        own = crypto.X509.from_cryptography(Identity(impostor.private_key).certificate)
-        assert lib.SSL_CTX_use_certificate(context._context, own._x509)
-        der = relay.certificate.public_bytes(Encoding.DER)
-        source = crypto._new_mem_buf(der)
-        assert lib.d2i_X509_bio(source, ffi.new("X509 **", own._x509))
-        return context
-
-    monkeypatch.setattr(listener, "server_context", mismatched_context)
+    monkeypatch.setattr(listener, "server_context", Impostor)
     door, outcome = with_door(impostor, lambda door: door.greet(transport, relay.fingerprint))
     assert isinstance(outcome, ConnectionError)
     decrypt_error = "0x133"  # TLS's alert for a bad CertificateVerify, as QUIC numbers it
-    assert {"quic": decrypt_error, "tls": "bad signature"}[transport] in str(outcome)
+    assert {"quic": decrypt_error, "tls": "BAD_SIGNATURE"}[transport] in str(outcome)
     assert not door.hellos
 
 

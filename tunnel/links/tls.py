@@ -3,12 +3,15 @@
 OpenSSL works on memory, so that one system call moves many records.
 """
 
+import os
 import socket
+import ssl
 from collections import deque
 from contextlib import suppress
 from functools import cache
 
-from OpenSSL import SSL
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from tunnel.address import Address
 from tunnel.identity import Identity, key_of
@@ -22,29 +25,32 @@ _RECORD_HEADER = 0x17_0303_0000  # application data, and a length to be added
 _READ = MAX_CHUNK + _RECORD
 # Fits the smallest MTU of IPv6, so a path that silently drops large packets cannot stall a lane.
 _SEGMENT = 1220
-_PARTIAL_WRITES = 0x1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE
 _UNSENT = 2 * MAX_CHUNK
 
 
-def server_context(identity: Identity) -> SSL.Context:
-    context = _context()
-    context.use_certificate(identity.certificate)
-    context.use_privatekey(identity.private_key)
+def server_context(identity: Identity) -> ssl.SSLContext:
+    context = _context(ssl.PROTOCOL_TLS_SERVER)
+    context.num_tickets = 0
+    key = identity.private_key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    # `ssl` takes a key only from a file, and this one exists only in memory.
+    with open(os.memfd_create("key"), "wb", buffering=0) as file:
+        file.write(identity.certificate.public_bytes(Encoding.PEM) + key)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context
 
 
 @cache
-def client_context() -> SSL.Context:
+def client_context() -> ssl.SSLContext:
     """Takes any certificate whose key the listener holds; the handshake then checks the pin."""
-    return _context()
+    context = _context(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
 
 
-def _context() -> SSL.Context:
-    context = SSL.Context(SSL.TLS_METHOD)
-    context.set_min_proto_version(SSL.TLS1_3_VERSION)
-    context.set_tls13_ciphersuites(b"TLS_AES_128_GCM_SHA256:TLS_CHACHA20_POLY1305_SHA256")
-    context.clear_mode(_PARTIAL_WRITES)  # one call then seals any number of records
-    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+def _context(side: int) -> ssl.SSLContext:
+    context = ssl.SSLContext(side)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
     return context
 
 
@@ -61,13 +67,16 @@ class TlsConnection(Connection):
     transport = "tls"
 
     def __init__(
-        self, loop: Loop, sock: socket.socket, remote: Address, context: SSL.Context | None = None
+        self, loop: Loop, sock: socket.socket, remote: Address, context: ssl.SSLContext | None = None
     ) -> None:
         """With a `context` this is the listening side."""
         super().__init__(remote, loop.now)
         self._loop = loop
         self._sock = sock
-        self._tls = SSL.Connection(context or client_context())
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = (context or client_context()).wrap_bio(
+            self._incoming, self._outgoing, server_side=bool(context)
+        )
         self._secured = False
         self._unproven_bytes = 0
         self._reader = FrameReader()
@@ -76,10 +85,7 @@ class TlsConnection(Connection):
         self._flush_due = False
         self._blocked = False
         loop.watch(sock, self._read, None)
-        if context:
-            self._tls.set_accept_state()
-        else:
-            self._tls.set_connect_state()
+        if not context:
             self._shake_hands()
 
     def send(self, key: int, frame: Frame) -> None:
@@ -96,13 +102,13 @@ class TlsConnection(Connection):
             if not data:
                 raise ConnectionError("closed by the other end")
             self.liveness.heard_at = self._loop.now
-            self._tls.bio_write(data)
+            self._incoming.write(data)
             if self.authenticated or self._admit(len(data)):
                 self._open_records(data)
         except BlockingIOError:
             pass
-        except SSL.Error as error:
-            self.fail(ConnectionError(f"TLS failed: {error}"))
+        except ssl.SSLError as error:
+            self.fail(ConnectionError(f"TLS failed: {error.reason or error}"))
         except Exception as error:
             self.fail(error)
 
@@ -113,31 +119,33 @@ class TlsConnection(Connection):
         return self._secured or self._shake_hands()
 
     def _shake_hands(self) -> bool:
-        with suppress(SSL.WantReadError):
+        with suppress(ssl.SSLWantReadError):
             self._tls.do_handshake()
             self._secured = True
-        with suppress(SSL.WantReadError):
-            self._sealed = bytes(self._sealed) + self._tls.bio_read(MAX_HANDSHAKE_BYTES)
+        if self._outgoing.pending:
+            self._sealed = bytes(self._sealed) + self._outgoing.read()
             self._loop.soon(self._flush)
         if self._secured:
-            if certificate := self._tls.get_peer_certificate(as_cryptography=True):
-                self.listener_key = key_of(certificate)
+            if certificate := self._tls.getpeercert(binary_form=True):
+                self.listener_key = key_of(x509.load_der_x509_certificate(certificate))
             self.on_secured(self)
         return self._secured
 
     def _open_records(self, arrived: bytes) -> None:
         # Most reads are one whole record; knowing so saves a call that would find nothing.
         just_one = int.from_bytes(arrived[:5]) == _RECORD_HEADER + len(arrived) - 5
-        receive, feed = self._tls.recv, self._reader.feed
+        receive, feed = self._tls.read, self._reader.feed
         frames = None
         try:
             while not self.closed:
-                frames = feed(receive(_RECORD), self.max_payload)
+                if not (record := receive(_RECORD)):
+                    raise ConnectionError("closed by the other end")
+                frames = feed(record, self.max_payload)
                 for frame in frames:
                     self.on_frame(self, frame)
                 if just_one and frames:
                     break
-        except SSL.WantReadError:
+        except ssl.SSLWantReadError:
             if not frames:
                 self.on_part(self)
 
@@ -146,7 +154,7 @@ class TlsConnection(Connection):
             return
         try:
             blocked = self._write()
-        except (OSError, SSL.Error) as error:
+        except OSError as error:
             self.fail(ConnectionError(str(error)))
             return
         self._flush_due = blocked
@@ -179,11 +187,13 @@ class TlsConnection(Connection):
                 size += len(batch[-1])
             data = b"".join(batch)
         self.backlog -= size
-        self._tls.send(data)
-        return self._tls.bio_read(size + (size >> 8) + KIB)
+        count = self._tls.write(data)
+        while count < size:
+            count += self._tls.write(memoryview(data)[count:])
+        return self._outgoing.read()
 
     def _let_go(self) -> None:
-        with suppress(OSError, SSL.Error):
+        with suppress(OSError):
             self._write()
         self._frames.clear()
         self._sealed = b""
