@@ -29,7 +29,7 @@ class Lanes:
         self._bound: dict[int, Connection] = {}
         self._load: dict[int, int] = {}
         self._quiet_frames = 0
-        self._was_busy = False
+        self._was_busy = self._nearby = False
         self._period_ends = -inf
 
     def arrange(self, main: Connection | None, tls: list[Connection]) -> None:
@@ -38,6 +38,7 @@ class Lanes:
         self._shared = main if main and main.transport == "tls" else next(iter(tls), None)
         self._lanes = [connection for connection in tls if connection is not self._shared]
         self._bound = {key: lane for key, lane in self._bound.items() if not lane.closed}
+        self._nearby = any(0 < each.liveness.rtt < NEARBY for each in (main, *tls) if each)
 
     def pick(self, key: int, size: int, now: float) -> Connection | None:
         if now > self._period_ends:
@@ -52,7 +53,7 @@ class Lanes:
             bound = self._bound[key] = self._emptiest() if size >= BULKY else self._shared
             return bound
         self._quiet_frames += 1
-        if self._was_busy or self._quiet_frames > BUSY or self._shared.liveness.rtt < NEARBY:
+        if self._nearby or self._was_busy or self._quiet_frames > BUSY:
             return self._shared
         return self.main
 

@@ -67,7 +67,11 @@ class TlsConnection(Connection):
     transport = "tls"
 
     def __init__(
-        self, loop: Loop, sock: socket.socket, remote: Address, context: ssl.SSLContext | None = None
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        remote: Address,
+        context: ssl.SSLContext | None = None,
     ) -> None:
         """With a `context` this is the listening side."""
         super().__init__(remote, loop.now)
