@@ -17,6 +17,8 @@ QUEUE_SHARE = 0.04  # of the round trip
 # On a path shorter than this, a slow flow waits for a processor, which needs a batch to work on.
 SHORT_PATH, BATCH = 0.005, 128 * KIB
 FIRST_GROWTH = 0.02
+FIRST_GAIN = 3  # at first, the most in flight over what the path has been seen to hold
+DIP, DIP_EVERY = 0.85, 10.0  # a queue that has stood all along shows only when the flow eases off
 FOREIGN_AFTER = 4  # rounds: a queue that outlasts our retreat is someone else's
 
 
@@ -34,6 +36,7 @@ class Throttle:
         self._best_rate = 0.0
         self._flat_rounds = 0
         self._queued_rounds = 0
+        self._dip_at = 0.0
 
     def sent(self, end: int, in_flight: int, now: float) -> None:
         self._timed.append((end, now))
@@ -62,10 +65,12 @@ class Throttle:
 
     def _end_round(self, offset: int, now: float) -> None:
         trip = self._round_quickest
+        if trip < self._base - MIN_QUEUE:  # it may fall further yet
+            self._dip_at = now
         self._base = min(self._base, trip)
         if self._round_was_full:
             rate = (offset - self._round_acked) / max(now - self._round_began, 1e-6)
-            window = self.window * self._steer(trip, rate)
+            window = self.window * self._steer(trip, rate, now)
             self.window = int(min(max(window, MIN_WINDOW), MAX_WINDOW))
             # A chunk is a burst, so it should pass the bottleneck within the queue we allow.
             per_queue = self.window * MIN_QUEUE / max(trip, 2 * MIN_QUEUE)
@@ -75,7 +80,7 @@ class Throttle:
         self._round_quickest = inf
         self._round_was_full = False
 
-    def _steer(self, trip: float, rate: float) -> float:
+    def _steer(self, trip: float, rate: float, now: float) -> float:
         # A shorter queue than a chunk or two cannot be told from the chunks' own bunching.
         bunching = 1.5 * 2 * TIMED_EVERY * trip / self.window
         allowed = max(MIN_QUEUE, QUEUE_SHARE * self._base, min(bunching, self._base / 2))
@@ -87,11 +92,16 @@ class Throttle:
             self._flat_rounds = 0 if rate > 1.25 * self._best_rate else self._flat_rounds + 1
             self._best_rate = max(self._best_rate, rate)
             if self._flat_rounds < 2:
-                return 2.0 if queue < self._base / 2 + allowed else 1.0
+                most = max(FIRST_GAIN * self._best_rate * trip, 2 * FIRST_WINDOW) / self.window
+                return min(max(most, 1.0), 2.0) if queue < self._base / 2 + allowed else 1.0
         self._queued_rounds = self._queued_rounds + 1 if queue > 2 * allowed else 0
         if self._queued_rounds > FOREIGN_AFTER:
             self._base = trip
             return 1.0
+        if now >= self._dip_at and not self._queued_rounds:
+            self._dip_at = now + DIP_EVERY
+            self._growth = FIRST_GROWTH / 2
+            return DIP
         if queue < allowed / 2:
             self._growth = min(2 * self._growth, 1.0)
             return 1 + self._growth
