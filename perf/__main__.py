@@ -1,7 +1,6 @@
 """`python -m perf`: measures rows, each peer in turn, and holds them to their targets."""
 
 import compileall
-import resource
 import subprocess
 import sys
 import time
@@ -17,7 +16,6 @@ from tests.lab.packages import Unavailable
 from tunnel.errors import TunnelError
 
 _BY_NAME = {row.name: row for row in ROWS}
-_MEMORY_CAP = 3 << 30  # for each process of a trial, the peers' too
 
 
 @click.command(epilog=f"Rows: {', '.join(_BY_NAME)}.")
@@ -48,7 +46,6 @@ def main(
     if unknown := wanted - known:
         raise click.UsageError(f"no peer {min(unknown)!r} here; use {', '.join(sorted(known))}")
 
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
     compileall.compile_dir(tunnel.__path__[0], quiet=1)  # as installing it would
     measured = [
         (row, _measure(row, chosen, repeats, quick, logs))

@@ -42,6 +42,11 @@ def first_reply(trial: Trial) -> tuple[float, ...]:
     return (new.percentile(50) - opened.percentile(50),)
 
 
+def quiet(trial: Trial) -> tuple[float, ...]:
+    route = reach(trial.peer, sites.link(trial.lab, rtt_ms=10))
+    return (generator.run(route, "heartbeat", rate=10, seconds=trial.seconds(3)).percentile(50),)
+
+
 def etcd_puts(trial: Trial) -> tuple[float, ...]:
     site = sites.link(trial.lab, rtt_ms=10)
     start_cluster([site.node], {"node": "http://127.0.0.1:2380"}, "--unsafe-no-fsync")
@@ -72,6 +77,12 @@ ROWS = (
     )),
     Row("first-reply", "links", EVERY_PEER, first_reply, (
         Figure("a new connection's extra wait at 40 ms, ms", (Target("at most", 2),)),
+    )),
+    Row("quiet-link", "links", EVERY_PEER, quiet, (
+        Figure(
+            "a quiet connection's median round trip at 10 ms, ms",
+            (Target("at most", 0.5, over="direct"),),
+        ),
     )),
     Row("etcd-puts", "links", EVERY_PEER, etcd_puts, (
         Figure(
