@@ -24,6 +24,10 @@ class LinkListener:
         self._loop = loop
         self._gate = hub.gate
         self._context_of = lru_cache(maxsize=1)(server_context)
+        try:
+            self._context_of(hub.gate.identity)
+        except OSError as error:
+            raise TunnelError(f"cannot set up TLS ({error}); is /proc mounted?") from error
         tcp = bind_tcp(address)
         try:
             udp = bind_udp(Address(address.host, tcp.getsockname()[1]))
@@ -44,5 +48,9 @@ class LinkListener:
         if not self._gate.has_time_for_tls(source.host):
             reset(sock)
             return
-        context = self._context_of(self._gate.identity)
+        try:
+            context = self._context_of(self._gate.identity)
+        except OSError:  # a rotated key, and no descriptor to load it with yet
+            reset(sock)
+            return
         self._gate.take(TlsConnection(self._loop, sock, source, context))
