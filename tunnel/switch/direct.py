@@ -156,6 +156,8 @@ class _DirectPath:
         # With no relay to punch through again, a silent link is the only hope.
         if link and not link.online and (not link.connections or self._spoke.relay_route(peer)):
             self._lose()
+        if self.link and now < self._punch_ends:
+            self.link.probe()  # or one slow first answer could keep flows off it for a minute
         if self._punch and now >= self._punch_ends:
             self._punch.finish()
             if not self.link:

@@ -72,7 +72,8 @@ def test_a_stale_relay_cannot_undo_a_revocation(lab, registry):
     pair.wait_for_relays(stale)
 
     assert a.node("b")["revoked"]
-    assert not echoes(a.host.connect(FORWARDED))
+    with pytest.raises(ConnectionResetError):
+        a.host.connect(FORWARDED).recv(1)
     b.wait_until_online("a")
     intruder = b.host.connect(FORWARDED, timeout=1)
     wait_for(lambda: forwarded(stale), "the stale relay to pass it on")

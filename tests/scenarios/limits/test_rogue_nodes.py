@@ -107,8 +107,9 @@ def test_a_forged_sender_on_a_direct_link_costs_that_link(site):
         wait_for(lambda: direct.closed, "the link's end")
 
 
+@pytest.mark.heavy
 def test_the_numbers_of_other_nodes_flows_mean_nothing_from_another_sender(site):
-    numbers = range(400)  # all that this site has used
+    numbers = range(1500)  # all that this site has used
     with site.unharmed_flows(), MockNode(site.relay, next(_names)) as rogue:
         peers = [rogue.spoke.switch.peers[rogue.link.incarnation]]
         for agent, name in ((site.a, "a"), (site.b, "b")):
@@ -133,6 +134,7 @@ def test_the_relay_refuses_a_worker_that_skips_its_own_check_of_the_role(site):
     assert f"flow from {rogue.name}" not in site.a.log()
 
 
+@pytest.mark.heavy
 def test_a_worker_gets_no_flow_past_its_limit(site):
     with site.unharmed_flows(), MockNode(site.relay, next(_names), "worker") as rogue:
         site.a.wait_until_online(rogue.name)
@@ -142,8 +144,15 @@ def test_a_worker_gets_no_flow_past_its_limit(site):
             number_for(rogue.incarnation, member.incarnation, index)
             for index in range(1, MAX_WORKER_FLOWS + 3)
         ]
-        rogue.send(*(opening(RESPONDER, each, peer=member.incarnation) for each in numbers))
-        wait_for(lambda: sum(each.kind == RESET for each in answers) == 2, "two refusals")
+
+        def all_are_answered():
+            unanswered = set(numbers) - {each.flow for each in list(answers)}
+            again = sorted(unanswered)[:500]  # like a real opener, it asks until it hears
+            rogue.send(*(opening(RESPONDER, each, peer=member.incarnation) for each in again))
+            return not unanswered
+
+        wait_for(all_are_answered, "every answer")
+        assert len({each.flow for each in answers if each.kind == RESET}) == 2
         assert {each.note for each in answers if each.kind == RESET} == {Reason.LIMIT}
         assert site.a.node(rogue.name)["flows"] == MAX_WORKER_FLOWS
         assert site.count("flow_reset", "limit", site.a) == 2
