@@ -55,6 +55,7 @@ OFFER_PACE = 5.0  # between later ones, since each sends the directory to every 
 HANDSHAKE_TIMEOUT = 5.0
 URGENT_PACE = 0.2  # between dials while flows wait to be resumed
 STEADY_PACE = 1.0  # between dials with nothing at stake
+CROWDED_PACE = 9.0  # at most, while a relay has more dials than it can answer
 SLOWEST_PACE = 15.0  # for a transport that is blocked while the other works
 HEAD_START = 0.2  # of QUIC over TLS, and of one address over the next
 
@@ -62,6 +63,7 @@ HEAD_START = 0.2  # of QUIC over TLS, and of one address over the next
 MAX_HANDSHAKES = 512  # over TLS, at once; the oldest from the busiest source makes room
 MAX_QUIC_HANDSHAKES = 128  # fewer, since a few datagrams can make aioquic hold a megabyte or two
 WASTED_TLS_PER_SECOND = 100  # by one source; or its flood would keep others in the backlog
+LONGEST_BACKLOG = 1.5  # or a busy relay would serve only dials that are about to time out
 MAX_JOINS = 512  # waiting for the registry's store
 SPARE_DESCRIPTORS = 64  # that no client gets, so that links, joins and commands go on
 RETRY_ABOVE = 64  # handshakes; then a QUIC dialler must first prove its address

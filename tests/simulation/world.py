@@ -248,5 +248,7 @@ class SimulatedNetwork:
 
 
 class _Dial:
+    connected = False
+
     def __init__(self, timer):
         self.close = timer.cancel

@@ -5,6 +5,7 @@ from math import inf
 from typing import Protocol
 
 from tunnel.limits import (
+    CROWDED_PACE,
     HANDSHAKE_TIMEOUT,
     HEAD_START,
     IN_USE_FOR,
@@ -62,6 +63,8 @@ class Dialler:
         self._tries = dict.fromkeys(transports, 0)  # since that transport last got through
         self._jitter = 1.0
         self._came_by_tls = False  # while QUIC went unanswered, as when all agents return at once
+        self._crowded_out = 0  # dials in a row that the relay's host took, and the relay did not
+        self._had_tls = False  # when the link was last up
         self._down_at = inf
         self._paused_until = -inf
         self._timer = Timer(loop, self._review)
@@ -86,6 +89,8 @@ class Dialler:
     def _review(self) -> None:
         now, link = self._loop.now, self._owner.link
         self._down_at = inf if link and link.healthy else min(self._down_at, now)
+        if link and link.healthy and (link.has_tls or self._tries.get("tls", 0) > 2):
+            self._had_tls = link.has_tls
         for transport in self._attempts:
             sound = link.sound(transport) if link else []
             wanted = self._wanted(transport, sound)
@@ -115,7 +120,10 @@ class Dialler:
 
     def _due_at(self, transport: Transport) -> float:
         link = self._owner.link
-        greeted_at = max((a.secured_at for a in self._attempts[transport]), default=-inf)
+        attempts = self._attempts[transport]
+        if any(each.dial.connected for each in attempts) and not self._owner.is_awaited():
+            return inf  # it is in the relay's queue, which a second dial would only lengthen
+        greeted_at = max((each.secured_at for each in attempts), default=-inf)
         paced_at = self._dialled_at[transport] + self._pace(transport) * self._jitter
         due_at = max(self._paused_until, paced_at, greeted_at + _GREETING_TAKES)
         expects_quic = "quic" in self._attempts and (not link or link.transport == "quic")
@@ -129,8 +137,10 @@ class Dialler:
             return URGENT_PACE
         # An overloaded relay leaves dials unanswered, and more of them would keep it so.
         unhurried = _PER_UNANSWERED * len(self._attempts[transport])
+        if down and transport == "quic" and self._had_tls:
+            return SLOWEST_PACE  # TLS finds a returning relay at a fraction of the cost to it
         if down:
-            return max(STEADY_PACE, unhurried)
+            return max(min(STEADY_PACE * 3**self._crowded_out, CROWDED_PACE), unhurried)
         if self._came_by_tls and not self._owner.has_flows():
             return SLOWEST_PACE
         return max(min(URGENT_PACE * 2 ** min(tries, 10), SLOWEST_PACE), unhurried)
@@ -157,13 +167,16 @@ class Dialler:
     ) -> None:
         self._attempts[transport].remove(attempt)
         self.wake()
+        if transport == "tls":
+            crowded_out = attempt.dial.connected and isinstance(outcome, OSError)
+            self._crowded_out = min(self._crowded_out + 1, 9) if crowded_out else 0
         if isinstance(outcome, Exception):
             if isinstance(outcome, TurnedAway | HandshakeError):
                 self.pause(_AFTER_REFUSAL)
             self._owner.on_dial_failure(transport, outcome)
             return
         if self._down_at < inf or transport == "quic":
-            self._came_by_tls = transport == "tls" and bool(self._attempts.get("quic"))
+            self._came_by_tls = transport == "tls" and self._tries.get("quic", 0) > 0
         self._cancel(transport)
         self._tries = dict.fromkeys(self._tries, 0) if self._down_at < inf else self._tries
         self._tries[transport] = 0
@@ -194,7 +207,8 @@ class _Attempt:
         self._deadline = loop.call_later(
             HANDSHAKE_TIMEOUT, lambda: self._fail(TimeoutError("no answer"))
         )
-        self._held: Closable = network.dial(transport, relay.address, self._on_secured)
+        self.dial = network.dial(transport, relay.address, self._on_secured)
+        self._held: Closable = self.dial
 
     def close(self) -> None:
         self._deadline.cancel()

@@ -7,7 +7,7 @@ from typing import Protocol
 from tunnel.address import Address
 from tunnel.errors import TunnelError
 from tunnel.events import Events
-from tunnel.limits import SPARE_DESCRIPTORS
+from tunnel.limits import LONGEST_BACKLOG, SPARE_DESCRIPTORS
 from tunnel.links.gate import Gate
 from tunnel.links.listening import Acceptor, bind_tcp, bind_udp, descriptor_limit, reset
 from tunnel.links.loop import Loop
@@ -36,7 +36,14 @@ class LinkListener:
             raise
         tune(tcp)
         self._gate.fit_into(descriptor_limit() // 4)
-        self._acceptor = Acceptor(loop, events, tcp, self._accept, spare=SPARE_DESCRIPTORS // 4)
+        self._acceptor = Acceptor(
+            loop,
+            events,
+            tcp,
+            self._accept,
+            spare=SPARE_DESCRIPTORS // 4,
+            longest_wait=LONGEST_BACKLOG,
+        )
         self._endpoint = QuicEndpoint(loop, udp, self._gate)
         self.port = self._endpoint.port
 

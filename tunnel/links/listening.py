@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from tunnel.address import Address, as_ip, of_socket
 from tunnel.errors import TunnelError
@@ -18,6 +19,8 @@ EVERYWHERE = "::"
 LINGER_RESET = struct.pack("ii", 1, 0)
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32
+_SHED_PER_TURN = 512
+_SILENT_MS = struct.Struct("52xI")  # tcpi_last_data_recv
 _PAUSE = 0.1  # when out of descriptors; the kernel's backlog holds the clients meanwhile
 _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
 _ADVICE = {
@@ -92,7 +95,8 @@ def reset(sock: socket.socket) -> None:
 class Acceptor:
     """Owns `sock`. A client of a socket file has the source `Address("unix", 0)`.
 
-    A client that would take one of the process's last `spare` descriptors is reset.
+    A client that would take one of the process's last `spare` descriptors is reset, and so is one
+    that has waited over `longest_wait` to be accepted.
     """
 
     def __init__(
@@ -103,7 +107,9 @@ class Acceptor:
         on_accept: Callable[[socket.socket, Address], None],
         *,
         spare: int = SPARE_DESCRIPTORS,
+        longest_wait: float | None = None,
     ) -> None:
+        self._longest_wait = longest_wait
         self._spare = spare
         self._loop = loop
         self._events = events
@@ -124,7 +130,7 @@ class Acceptor:
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             try:
-                client, name = self._sock.accept()
+                client, name = self._next_client()
             except OSError as error:
                 if error.errno in _SHORTAGES:
                     self._report_shortage(str(error.strerror).lower())
@@ -141,9 +147,25 @@ class Acceptor:
                 client, of_socket(name) if isinstance(name, tuple) else Address("unix", 0)
             )
 
+    def _next_client(self) -> tuple[socket.socket, Any]:
+        for _ in range(_SHED_PER_TURN):
+            client, name = self._sock.accept()
+            if self._longest_wait is None or _waited(client) <= self._longest_wait:
+                return client, name
+            reset(client)
+            self._events.warn(
+                "limit_reached", "dials come too fast; some must try again", reason="backlog"
+            )
+        raise BlockingIOError
+
     def _report_shortage(self, cause: str) -> None:
         self._events.warn(
             "limit_reached",
             f"cannot accept connections ({cause}); raise this process's limit on open files",
             reason="descriptors",
         )
+
+
+def _waited(client: socket.socket) -> float:
+    info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _SILENT_MS.size)
+    return float(_SILENT_MS.unpack(info)[0]) / 1000

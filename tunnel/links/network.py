@@ -26,6 +26,10 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
+class Dial(Closable, Protocol):
+    connected: bool  # over TCP, whatever became of the handshake
+
+
 class Network:
     """All that an agent's links need of the real network; a simulation supplies its own."""
 
@@ -36,7 +40,7 @@ class Network:
         self.own_proxies: Sequence[Address] = ()  # a node's whole environment may name one
         self.last_winner = ""  # the IP address to try first
 
-    def dial(self, transport: Transport, address: Address, done: Outcome) -> Closable:
+    def dial(self, transport: Transport, address: Address, done: Outcome) -> Dial:
         """Calls `done` once, later, unless closed first. It has no timeout of its own."""
         return _Race(self, transport, address, done)
 
@@ -75,6 +79,7 @@ class _Race:
         self._runners: dict[str, Closable] = {}
         self._timer = Timer(self._loop, self._start_next)
         self._over = False
+        self.connected = False
         network.resolver.look_up(self._first_hop.host, self._on_addresses)
 
     def close(self) -> None:
@@ -125,6 +130,7 @@ class _Race:
         if isinstance(result, OSError):
             self._on_failure(address.host, result)
         else:
+            self.connected = True
             self._enter(address.host, TlsConnection(self._loop, result, address))
 
     def _enter(self, ip: str, connection: Connection) -> None:
