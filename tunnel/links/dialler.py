@@ -64,7 +64,7 @@ class Dialler:
         self._jitter = 1.0
         self._came_by_tls = False  # while QUIC went unanswered, as when all agents return at once
         self._crowded_out = 0  # dials in a row that the relay's host took, and the relay did not
-        self._had_tls = False  # when the link was last up
+        self._had_tls = False  # since the link last came up
         self._down_at = inf
         self._paused_until = -inf
         self._timer = Timer(loop, self._review)
@@ -89,8 +89,6 @@ class Dialler:
     def _review(self) -> None:
         now, link = self._loop.now, self._owner.link
         self._down_at = inf if link and link.healthy else min(self._down_at, now)
-        if link and link.healthy and (link.has_tls or self._tries.get("tls", 0) > 2):
-            self._had_tls = link.has_tls
         for transport in self._attempts:
             sound = link.sound(transport) if link else []
             wanted = self._wanted(transport, sound)
@@ -175,6 +173,8 @@ class Dialler:
                 self.pause(_AFTER_REFUSAL)
             self._owner.on_dial_failure(transport, outcome)
             return
+        if self._down_at < inf or transport == "tls":
+            self._had_tls = transport == "tls"
         if self._down_at < inf or transport == "quic":
             self._came_by_tls = transport == "tls" and self._tries.get("quic", 0) > 0
         self._cancel(transport)

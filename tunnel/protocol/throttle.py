@@ -8,7 +8,7 @@ round trip shows the queue that stands on the path, and the window is steered to
 from collections import deque
 from math import inf
 
-from tunnel.limits import FIRST_WINDOW, KIB, MAX_CHUNK, MAX_WINDOW
+from tunnel.limits import FIRST_WINDOW, KIB, MAX_CHUNK, MAX_WINDOW, MIB
 
 TIMED_EVERY = 4 * KIB  # smaller messages are not worth an ACK of their own
 MIN_WINDOW = 4 * TIMED_EVERY
@@ -16,6 +16,7 @@ MIN_QUEUE = 0.002
 QUEUE_SHARE = 0.04  # of the round trip
 # On a path shorter than this, a slow flow waits for a processor, which needs a batch to work on.
 SHORT_PATH, BATCH = 0.005, 128 * KIB
+VAST_WINDOW = 2 * MIB  # so does a flow this fast on any path, with a longer batch
 FIRST_GROWTH = 0.02
 FIRST_GAIN = 3  # at first, the most in flight over what the path has been seen to hold
 DIP, DIP_EVERY = 0.85, 10.0  # a queue that has stood all along shows only when the flow eases off
@@ -86,6 +87,8 @@ class Throttle:
         allowed = max(MIN_QUEUE, QUEUE_SHARE * self._base, min(bunching, self._base / 2))
         if self._base < SHORT_PATH:
             allowed = max(allowed, min(BATCH * trip / self.window, SHORT_PATH))
+        elif self.window > VAST_WINDOW:
+            allowed = max(allowed, SHORT_PATH)
         queue = trip - self._base
         if self._flat_rounds < 2:
             # At first the wait is mostly the pipe's own slow start, so only the rate counts.
