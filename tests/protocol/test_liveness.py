@@ -89,3 +89,9 @@ def test_one_that_talks_but_answers_no_probe_is_deaf():
     assert liveness.is_deaf(late)
     liveness.answered(7, late)
     assert not liveness.is_deaf(late)
+
+
+def test_a_slow_handshake_does_not_make_it_patient_for_long():
+    liveness = Liveness(0, 0.5)
+    exchange(liveness, 0, 0.02)
+    assert liveness.patience < 2 * MIN_PATIENCE

@@ -64,6 +64,8 @@ class Liveness:
         sample = now - self._probes[serial]
         # Probes that queued up during one stall would all tell of it; one is enough.
         self._probes.clear()
+        if len(self._samples) < 3:  # the first ones may have waited for a join, not for the line
+            self._mean, self._spread = min(self._mean, 2 * sample), min(self._spread, sample)
         self._samples.append(sample)
         self.rtt = min(self._samples)
         sample = min(sample, 2 * self.patience)  # a blackout is not a round trip

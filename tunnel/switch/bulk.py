@@ -17,6 +17,7 @@ PERIOD = 0.5  # over which a rate is counted
 _SLOW = 50e6 / 8  # bytes a second; a faster relay is never clearly beaten by QUIC in Python
 _STEADY = 1.25  # a rate that grew by more than this is still in slow start
 _CLEARLY = 2.0
+_HOPELESSLY = 5.0  # slower than the relay; more bursts would only clog the direct line
 _BURST = 0.02  # the padding is what the relay carries in this time
 _LEAST_BURST = 8 * KIB
 _LONGEST_PAUSE = 64.0  # between bursts that show nothing
@@ -65,6 +66,8 @@ class BulkChoice:
             took = self._loop.now - self._burst_at - self._link.rtt
             if self._relay_rate and _CLEARLY * self._relay_rate * took < size:
                 self._choose(direct=True)
+            elif self._relay_rate * took > _HOPELESSLY * size:
+                self._pause = _LONGEST_PAUSE
 
     def _choose(self, *, direct: bool) -> None:
         self.is_direct = direct
