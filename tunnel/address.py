@@ -59,6 +59,11 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     return getattr(ip, "ipv4_mapped", None) or ip
 
 
+def as_dialled(ip: str) -> str:
+    """Where a connection to `ip` goes: the kernel reads a wildcard as loopback."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+
+
 def of_socket(name: tuple[str, int] | tuple[str, int, int, int]) -> Address:
     """What `getpeername` and its kin return, without a dual-stack socket's IPv4 prefix."""
     host = name[0]

@@ -11,3 +11,7 @@ class UsageError(TunnelError):
     """The command line or the configuration is wrong."""
 
     exit_status = 2
+
+
+def describe(error: OSError) -> str:
+    return (error.strerror or str(error)).lower()

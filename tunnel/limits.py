@@ -38,6 +38,7 @@ LEAVE_QUIC_AFTER = 1.0  # QUIC mends most faults by itself, so TLS takes over on
 GIVE_UP_AFTER = 30.0  # on a connection that answers no probe
 
 # Links
+MAX_RELAYS = 16  # every token lists them, and every agent links to each
 MAX_LANES = 8
 MAX_CONNECTIONS = 32  # of one link: its lanes, and dials that crossed
 MAX_QUIC_CONNECTIONS = 4  # among them; each can hold a partial frame on every stream

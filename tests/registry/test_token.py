@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tests.registry.sites import key_of
 from tunnel.address import Address
 from tunnel.errors import UsageError
+from tunnel.limits import MAX_RELAYS
 from tunnel.registry import token
-from tunnel.registry.limits import MAX_RELAYS
 
 RELAYS = (Address("203.0.113.1", 4433), Address("2001:db8::1", 443), Address("relay.test", 1))
 TOKEN = token.Token("node-a", RELAYS, key_of("relay"), bytes(range(16)))

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tunnel.bench.tally import Tally
 from tunnel.bench.target import Load
-from tunnel.errors import TunnelError
+from tunnel.errors import TunnelError, describe
 from tunnel.exits.responder import RECEIPT_BYTES, SINK
 
 _BULK_PIECE = bytes(64 * 1024)
@@ -40,7 +40,7 @@ class NodeTarget:
         except OSError as error:
             sock.close()
             raise TunnelError(
-                f"{self.name} does not answer ({_cause(error)}); see `tunnel status`"
+                f"{self.name} does not answer ({describe(error)}); see `tunnel status`"
             ) from error
         return sock
 
@@ -52,7 +52,7 @@ class NodeTarget:
                 while True:
                     yield len(_receive(sock, len(_BULK_PIECE))) * RECEIPT_BYTES
             except OSError as error:
-                raise TunnelError(_cause(error)) from error
+                raise TunnelError(describe(error)) from error
             finally:
                 _cut(sock)
 
@@ -116,7 +116,7 @@ class _EchoFlow:
             self._tally.failed(str(self.failure))
 
     def _fail(self, error: OSError) -> None:
-        self.failure = self.failure or _cause(error)
+        self.failure = self.failure or describe(error)
         _cut(self._sock)
 
 
@@ -144,7 +144,3 @@ def _cut(sock: socket.socket) -> None:
     """Wake whichever thread is blocked on `sock`."""
     with suppress(OSError):
         sock.shutdown(socket.SHUT_RDWR)
-
-
-def _cause(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()

@@ -10,8 +10,9 @@ from tunnel.address import Address
 from tunnel.doctor import limits
 from tunnel.doctor.finding import Check, Finding
 from tunnel.doctor.peek import Conduct, peek_certificate, provoke
+from tunnel.errors import describe
 from tunnel.exits.namespace import Namespace
-from tunnel.exits.route import BROKE_OFF, connect_first, describe, resolve, tcp_route, timed_out
+from tunnel.exits.route import BROKE_OFF, connect_first, resolve, tcp_route, timed_out
 from tunnel.protocol.directory import Target
 
 _PLAIN_REQUEST = b"GET /version HTTP/1.0\r\n\r\n"

@@ -19,10 +19,9 @@ from tunnel.doctor.finding import Check, Finding
 from tunnel.doctor.peek import Conduct, peek_certificate
 from tunnel.doctor.together import each_of
 from tunnel.exits.exit import ServiceExit, Surroundings
-from tunnel.exits.exits import DEFAULT_SERVICES
 from tunnel.exits.listeners import Listener, explain, find_listeners
 from tunnel.exits.namespace import Namespace
-from tunnel.protocol.directory import BUILT_IN_PORTS, Role
+from tunnel.protocol.directory import BUILT_IN_PORTS, DEFAULT_SERVICES, Role
 from tunnel.protocol.reasons import Refused
 
 ETCD = ("etcd-peer", "etcd-client")

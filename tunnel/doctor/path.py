@@ -10,7 +10,8 @@ from tunnel.address import Address, as_ip
 from tunnel.doctor import limits, mtu
 from tunnel.doctor.finding import Check, Finding
 from tunnel.doctor.knock import Answer, Visitor, knock
-from tunnel.exits.route import describe, resolve
+from tunnel.errors import describe
+from tunnel.exits.route import resolve
 from tunnel.links.greeting import TurnedAway
 from tunnel.links.network import Network
 from tunnel.protocol.handshake import HandshakeError

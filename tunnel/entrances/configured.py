@@ -8,9 +8,8 @@ from contextlib import suppress
 
 from tunnel.address import Address, UnixAddress
 from tunnel.config.endpoints import overlap
-from tunnel.errors import TunnelError
+from tunnel.errors import TunnelError, describe
 from tunnel.events import Events
-from tunnel.exits.route import describe
 from tunnel.links.listening import Acceptor, bind_tcp
 from tunnel.links.loop import Loop
 

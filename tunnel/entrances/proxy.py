@@ -15,9 +15,10 @@ from tunnel.entrances.names import AddressBook
 from tunnel.entrances.opening import BadOpening, Flaw, Openings
 from tunnel.entrances.own_host import OwnHost
 from tunnel.entrances.splice import Splice
+from tunnel.errors import describe
 from tunnel.events import Events
 from tunnel.exits.namespace import Namespace
-from tunnel.exits.route import connect_first, describe, resolve, tcp_route
+from tunnel.exits.route import connect_first, resolve, tcp_route
 from tunnel.links.listening import reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.directory import Directory, Target

@@ -1,15 +1,11 @@
 """Copying between two sockets, for a CONNECT target that is no node's."""
 
 import socket
-import struct
 from contextlib import suppress
 
 from tunnel.entrances import limits
-from tunnel.links.listening import keep_alive
+from tunnel.links.listening import LINGER_CLEAN, LINGER_RESET, keep_alive
 from tunnel.links.loop import Loop
-
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
-_CLOSE_CLEANLY = struct.pack("ii", 0, 0)
 
 
 class _Direction:
@@ -40,7 +36,7 @@ class Splice:
         self._up = _Direction(client, server, head)
         self._down = _Direction(server, client, b"")
         for sock in (client, server):
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_RESET)
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(server)
@@ -52,7 +48,7 @@ class Splice:
         for sock in (self._up.source, self._up.sink):
             self._loop.watch(sock, None, None)
             if clean:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _CLOSE_CLEANLY)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_CLEAN)
             sock.close()
 
     def _move_up(self) -> None:

@@ -11,6 +11,7 @@ import trio
 
 from tunnel.address import Address, UnixAddress, as_ip
 from tunnel.config.agent import Exposed
+from tunnel.errors import describe
 from tunnel.events import Events
 from tunnel.exits import limits
 from tunnel.exits.anonymous import QUESTIONS, Verdict
@@ -22,7 +23,6 @@ from tunnel.exits.route import (
     Route,
     connect_first,
     connect_soon,
-    describe,
     resolve,
     tcp_route,
     timed_out,

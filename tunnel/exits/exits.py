@@ -6,19 +6,14 @@ import trio
 
 from tunnel.address import Address
 from tunnel.config.agent import AgentSettings, Exposed
+from tunnel.errors import describe
 from tunnel.events import Events
 from tunnel.exits import responder
 from tunnel.exits.exit import Done, ServiceExit, Surroundings
 from tunnel.exits.namespace import Namespace, NamespaceError, OtherNamespace
-from tunnel.exits.route import describe
 from tunnel.links.loop import Loop
-from tunnel.protocol.directory import RESPONDER, Role
+from tunnel.protocol.directory import DEFAULT_SERVICES, RESPONDER, Role
 from tunnel.protocol.reasons import Reason, Refused
-
-DEFAULT_SERVICES = {
-    Role.MEMBER: ("etcd-peer", "etcd-client", "kubelet"),
-    Role.WORKER: ("kubelet",),
-}
 
 
 class Exits:

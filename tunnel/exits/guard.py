@@ -6,11 +6,12 @@ import time
 import trio
 from msgspec import Struct
 
+from tunnel.errors import describe
 from tunnel.exits import limits
 from tunnel.exits.anonymous import Verdict, examine
 from tunnel.exits.instance import DIAGNOSTICS, instance_at
 from tunnel.exits.namespace import Namespace, NamespaceError
-from tunnel.exits.route import Route, connect_first, describe
+from tunnel.exits.route import Route, connect_first
 
 
 class _Finding(Struct, frozen=True):

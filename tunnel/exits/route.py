@@ -9,7 +9,7 @@ from contextlib import suppress
 import trio
 from msgspec import Struct
 
-from tunnel.address import Address, UnixAddress, as_ip, of_socket
+from tunnel.address import Address, UnixAddress, as_dialled, as_ip, of_socket
 from tunnel.exits import limits
 from tunnel.exits.namespace import Kind, Namespace
 from tunnel.links.listening import keep_alive
@@ -49,12 +49,7 @@ async def resolve(address: Address) -> list[str]:
             address.host.encode(), address.port, type=socket.SOCK_STREAM
         )
         hosts = [of_socket((str(entry[4][0]), address.port)).host for entry in found]
-    to_loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # as the kernel reads them
-    return list(dict.fromkeys(to_loopback.get(host, host) for host in hosts))
-
-
-def describe(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()
+    return list(dict.fromkeys(map(as_dialled, hosts)))
 
 
 def connect_soon(

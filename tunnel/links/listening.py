@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tunnel.address import Address, as_ip, of_socket
-from tunnel.errors import TunnelError
+from tunnel.errors import TunnelError, describe
 from tunnel.events import Events
 from tunnel.limits import SPARE_DESCRIPTORS, TCP_KEEP_ALIVE
 from tunnel.links.loop import Loop
@@ -17,6 +17,7 @@ from tunnel.links.timers import Timer
 
 EVERYWHERE = "::"
 LINGER_RESET = struct.pack("ii", 1, 0)
+LINGER_CLEAN = struct.pack("ii", 0, 0)
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32
 _SHED_PER_TURN = 512
@@ -71,7 +72,7 @@ def _bind_or_explain(address: Address, kind: socket.SocketKind, protocol: str) -
         where = f"port {address.port}" if address.host == EVERYWHERE else str(address)
         advice = _ADVICE.get(error.errno or 0, "check the address and this process's limits")
         raise TunnelError(
-            f"cannot listen on {protocol} {where} ({str(error.strerror).lower()}); {advice}"
+            f"cannot listen on {protocol} {where} ({describe(error)}); {advice}"
         ) from error
 
 
@@ -133,7 +134,7 @@ class Acceptor:
                 client, name = self._next_client()
             except OSError as error:
                 if error.errno in _SHORTAGES:
-                    self._report_shortage(str(error.strerror).lower())
+                    self._report_shortage(describe(error))
                     self._loop.watch(self._sock, None, None)
                     self._pause.set(self._loop.now + _PAUSE)
                 return

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from typing import Protocol
 
-from tunnel.address import Address
+from tunnel.address import Address, as_dialled
 from tunnel.limits import HEAD_START
 from tunnel.links.connection import Connection
 from tunnel.links.gate import Gate
@@ -45,7 +45,7 @@ class Network:
         return _Race(self, transport, address, done)
 
     def is_own_proxy(self, ip: str, port: int) -> bool:
-        reached = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+        reached = as_dialled(ip)
         spellings = (reached, "localhost") if reached in ("127.0.0.1", "::1") else (reached,)
         return any(Address(host, port) in self.own_proxies for host in spellings)
 

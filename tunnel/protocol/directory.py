@@ -28,6 +28,13 @@ class Role(StrEnum):
         return Role.MEMBER in (self, other)
 
 
+# What a role exposes unless told otherwise, and gets ports for at its invite.
+DEFAULT_SERVICES = {
+    Role.MEMBER: ("etcd-peer", "etcd-client", "kubelet"),
+    Role.WORKER: ("kubelet",),
+}
+
+
 class Target(Struct, frozen=True):
     node: str
     service: str

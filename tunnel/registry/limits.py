@@ -1,7 +1,6 @@
 """The registry's limits and timeouts."""
 
 MAX_NODES = 5000  # the largest cluster that Kubernetes supports
-MAX_RELAYS = 16  # every token lists them, and every agent links to each
 MAX_TOKEN_CHARACTERS = 16384  # room for that many relays with the longest host names
 MAX_BACKUP_BYTES = 64 * 2**20  # twice what the most nodes, with every port taken, can fill
 BUILT_IN_SHARE = 10  # one port in this many is kept from users' own services, for new nodes

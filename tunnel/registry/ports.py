@@ -8,11 +8,9 @@ from msgspec.structs import replace
 
 from tunnel.errors import TunnelError
 from tunnel.limits import MAX_SERVICES
-from tunnel.protocol.directory import BUILT_IN_PORTS, Node, Role, Service
+from tunnel.protocol.directory import BUILT_IN_PORTS, DEFAULT_SERVICES, Node, Service
 from tunnel.registry.ledger import Ledger
 from tunnel.registry.limits import BUILT_IN_SHARE
-
-_ROLE_SERVICES = {Role.MEMBER: ("etcd-peer", "etcd-client", "kubelet"), Role.WORKER: ("kubelet",)}
 
 
 class Pool(Struct, frozen=True):
@@ -27,7 +25,7 @@ class Pool(Struct, frozen=True):
 def with_role_services(ledger: Ledger, pool: Pool, node: Node) -> Node:
     free = pool.free(ledger)
     added = []
-    for name in _ROLE_SERVICES[node.role]:
+    for name in DEFAULT_SERVICES[node.role]:
         if not node.service(name):
             if (port := next(free, None)) is None:
                 raise TunnelError(

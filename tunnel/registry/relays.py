@@ -9,9 +9,9 @@ from tunnel.address import Address
 from tunnel.config.nodes import check_hosts
 from tunnel.errors import TunnelError, UsageError
 from tunnel.identity import Identity, fingerprint
+from tunnel.limits import MAX_RELAYS
 from tunnel.protocol.directory import BUILT_IN_PORTS, Node, Service
 from tunnel.registry.ledger import Ledger, NodeRecord, RelayRecord, claims
-from tunnel.registry.limits import MAX_RELAYS
 from tunnel.registry.ports import Pool, with_role_services
 from tunnel.registry.store import fresh_revision
 

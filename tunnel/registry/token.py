@@ -9,8 +9,9 @@ import msgspec
 
 from tunnel.address import Address, parse_address
 from tunnel.errors import UsageError
+from tunnel.limits import MAX_RELAYS
 from tunnel.protocol.directory import Name
-from tunnel.registry.limits import MAX_RELAYS, MAX_TOKEN_CHARACTERS
+from tunnel.registry.limits import MAX_TOKEN_CHARACTERS
 
 _PREFIX = "tunnel1"
 _CHECKSUM_BYTES = 4

@@ -1,20 +1,18 @@
 """Joins one end of a flow to its user's socket."""
 
 import socket
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from tunnel.links.listening import LINGER_RESET, reset
+from tunnel.errors import describe
+from tunnel.links.listening import LINGER_CLEAN, LINGER_RESET, reset
 from tunnel.links.loop import Loop
 from tunnel.protocol.flow import Flow
 from tunnel.protocol.frames import Frame
 from tunnel.protocol.opening import Opening
 from tunnel.protocol.reasons import Reason, Refused
 from tunnel.switch.last_words import LastWords, unsent
-
-_LINGER_CLEAN = struct.pack("ii", 0, 0)
 
 
 class BridgeOwner(Protocol):
@@ -225,7 +223,7 @@ class Bridge:
             return None if dry and not flow.outbound.kept else flow.outbound.acked
 
         end = "the service" if self.is_exit else "the client"
-        refusal = Refused(Reason.RESET, f"{end} broke off ({str(error.strerror).lower()})")
+        refusal = Refused(Reason.RESET, f"{end} broke off ({describe(error)})")
         self._part(sock, send_the_rest, lambda: self.abort(refusal))
         if not self.ended:
             self.ask()
@@ -244,7 +242,7 @@ class Bridge:
         if sock := self._sock:
             self._loop.watch(sock, None, None)
             if not refusal:
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_CLEAN)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_CLEAN)
             sock.close()
         self._sock = None
         self._backlog = bytearray()

@@ -39,15 +39,15 @@ class Newsroom:
 
     def sighted(self, new: Sighting) -> None:
         old = self._sightings.get(new.name, Sighting(new.name))
-        same = Sighting(old.name, old.incarnation, old.reachable, old.transport, old.lanes, new.rtt)
-        if new != same:
+        is_vital = new != replace(old, rtt=new.rtt)
+        if is_vital:
             self._vital.add(new.name)
         elif not is_other_rtt(old.rtt, new.rtt):
             return
         self._sightings[new.name] = self._news[new.name] = new
         if not new.incarnation:
             del self._sightings[new.name]
-        wait = 0.0 if new != same else _ROUND_TRIPS_WAIT
+        wait = 0.0 if is_vital else _ROUND_TRIPS_WAIT
         self._timer.set(max(self._rest_until, self._switch.loop.now + wait))
 
     def brief(self, linked: LinkedNode) -> None:

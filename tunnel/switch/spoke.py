@@ -7,7 +7,7 @@ from tunnel.address import Address
 from tunnel.errors import TunnelError
 from tunnel.events import Events
 from tunnel.identity import Identity
-from tunnel.limits import PENALTY, RESUME_WINDOW
+from tunnel.limits import MAX_RELAYS, PENALTY, RESUME_WINDOW
 from tunnel.links.greeting import Caller, TurnedAway
 from tunnel.links.link import Link
 from tunnel.links.loop import Loop
@@ -25,7 +25,6 @@ from tunnel.switch.states import NodeState, RelayState, milliseconds
 from tunnel.switch.switch import Exit, Switch
 from tunnel.switch.uplink import Uplink
 
-_MAX_RELAYS = 16
 _TRANSPORTS: dict[str, tuple[Transport, ...]] = {
     "auto": ("quic", "tls"),
     "quic": ("quic",),
@@ -139,7 +138,7 @@ class Spoke:
         if directory != self.switch.directory:
             self.switch.set_directory(directory)
             self._on_directory(directory)
-            self._follow(directory.relays[:_MAX_RELAYS])
+            self._follow(directory.relays[:MAX_RELAYS])
         self.reroute()
 
     def on_dead_end(self, uplink: Uplink) -> None:
