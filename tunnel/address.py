@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -57,6 +58,12 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     except ValueError:
         return None
     return getattr(ip, "ipv4_mapped", None) or ip
+
+
+@lru_cache  # it is asked about the source of each new connection
+def is_loopback(host: str) -> bool:
+    ip = as_ip(host)
+    return ip.is_loopback if ip else host == "localhost"
 
 
 def as_dialled(ip: str) -> str:

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from tunnel.address import Address, UnixAddress, as_ip, parse_address, parse_host, parse_port
+from tunnel.address import (
+    Address,
+    UnixAddress,
+    as_ip,
+    is_loopback,
+    parse_address,
+    parse_host,
+    parse_port,
+)
 from tunnel.config.limits import MAX_SOCKET_PATH_BYTES
 from tunnel.config.values import parse_path
 from tunnel.errors import UsageError
@@ -81,7 +89,7 @@ def parse_socket(text: str) -> Address | UnixAddress:
 
 def parse_proxy(text: str) -> Address | UnixAddress:
     address = parse_socket(text)
-    if isinstance(address, Address) and not names_loopback(address.host):
+    if isinstance(address, Address) and not is_loopback(address.host):
         raise UsageError(
             f"other hosts could use a proxy on {address}; use 127.0.0.1:{address.port} or unix:PATH"
         )
@@ -103,7 +111,7 @@ def parse_store_url(text: str) -> str:
     if scheme.lower() not in ("http", "https"):
         raise UsageError(f"{text!r} is not an etcd client URL; write https://HOST:PORT")
     address = parse_address(rest.removesuffix("/"))
-    if scheme.lower() == "http" and not names_loopback(address.host):
+    if scheme.lower() == "http" and not is_loopback(address.host):
         raise UsageError(
             f"{text!r} would let anyone on the way admit nodes; use https://, "
             "since http:// is only for loopback"
@@ -140,9 +148,7 @@ def overlap(one: Address | UnixAddress, other: Address | UnixAddress) -> bool:
     )
 
 
-def names_loopback(host: str) -> bool:
-    ip = as_ip(host)
-    return ip.is_loopback if ip else host == "localhost"
+names_loopback = is_loopback
 
 
 def _covers(host: str, other: str) -> bool:

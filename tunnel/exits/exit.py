@@ -10,7 +10,7 @@ from math import inf
 
 import trio
 
-from tunnel.address import Address, UnixAddress, as_ip
+from tunnel.address import Address, UnixAddress, as_ip, is_loopback
 from tunnel.config.agent import Exposed
 from tunnel.errors import describe
 from tunnel.events import Events
@@ -31,7 +31,7 @@ from tunnel.exits.instance import find_instance, instance_at_hand
 from tunnel.exits.listeners import Hints, explain
 from tunnel.exits.namespace import Namespace, NamespaceError
 from tunnel.io.loop import Loop
-from tunnel.io.own_addresses import LOOPBACK, is_loopback
+from tunnel.io.own_addresses import LOOPBACK
 from tunnel.io.resolver import Resolver
 from tunnel.io.tasks import Tasks
 from tunnel.protocol.directory import BUILT_IN_PORTS

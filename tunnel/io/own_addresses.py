@@ -8,6 +8,8 @@ from math import inf
 
 import psutil
 
+from tunnel.address import is_loopback as is_loopback
+
 LOOPBACK = ("127.0.0.1", "::1")
 # Ours, and those that CNI plugins and container runtimes make. A packet sent to such an address
 # stays on its sender's host, or comes through a tunnel.
@@ -45,10 +47,6 @@ def own_addresses(
         if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
         if not any(ip_address(entry.address) in network for network in without)
     ]
-
-
-def is_loopback(ip: str) -> bool:
-    return ip.startswith("127.") or ip == "::1"
 
 
 class OwnHost:
