@@ -8,6 +8,9 @@ from msgspec import Struct
 
 from tunnel.errors import UsageError
 
+ALL_ADDRESSES = "::"
+WILDCARDS = (ALL_ADDRESSES, "0.0.0.0")
+
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([a-z0-9_-]{1,63}\.)*(?!\d+\.?\Z)[a-z0-9_-]{1,63}\.?")
 _PORT = re.compile(r"[0-9]{1,5}")
 
@@ -64,6 +67,20 @@ def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 def is_loopback(host: str) -> bool:
     ip = as_ip(host)
     return ip.is_loopback if ip else host == "localhost"
+
+
+def covers(listener: str, host: str) -> bool:
+    """Whether a socket that is bound to `listener` gets the connections to `host`."""
+    if listener == "localhost":  # a name is bound for IPv4 alone
+        return host in (listener, "127.0.0.1")
+    return listener in (host, ALL_ADDRESSES) or (listener == "0.0.0.0" and ":" not in host)
+
+
+def overlap(one: Address | UnixAddress, other: Address | UnixAddress) -> bool:
+    """Whether two listeners cannot both be bound."""
+    if isinstance(one, UnixAddress) or isinstance(other, UnixAddress):
+        return one == other
+    return one.port == other.port and (covers(one.host, other.host) or covers(other.host, one.host))
 
 
 def as_dialled(ip: str) -> str:

@@ -133,6 +133,7 @@ def test_declared_nodes_share_nothing(refusal, second, says):
         (RelaySettings, {"store_ca": ["ca"]}, "--store-ca: has no effect"),
         (RelaySettings, {"store": ["https://s:1"], "store_key": ["k"]}, "needs store-cert"),
         (AgentSettings, {"forward": ["0.0.0.0:1=a/b"], "proxy": ["127.0.0.1:1"]}, "clashes"),
+        (AgentSettings, {"forward": ["localhost:1=a/b"], "proxy": ["127.0.0.1:1"]}, "clashes"),
         (AgentSettings, {"proxy": ["unix:/" + "p" * 107]}, "107 bytes"),
         (AgentSettings, {"expose": ["kubelet", "kubelet=h:1"]}, "kubelet is exposed 2 times"),
         (AgentSettings, {"expose": ["kublet"]}, "did you mean kubelet?"),

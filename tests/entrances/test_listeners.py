@@ -64,6 +64,14 @@ def test_settings_that_cannot_be_bound_leave_the_old_listeners(host):
     assert not is_listening(ONE.port)
 
 
+def test_a_listener_may_be_spelt_anew_as_localhost(host):
+    listeners = ConfiguredListeners(Loop(), Events())
+    for address in (ONE, Address("localhost", ONE.port), ONE):
+        listeners.apply({address: hang_up})
+        assert is_listening(ONE.port)
+    listeners.close()
+
+
 def test_socket_file_replaces_only_an_abandoned_one(tmp_path):
     path, listeners = tmp_path / "p", ConfiguredListeners(Loop(), Events())
     wanted = {UnixAddress(str(path)): hang_up}

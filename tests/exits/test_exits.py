@@ -71,10 +71,11 @@ def test_given_address_is_never_replaced(node):
         assert agent.dial("etcd-client").reason is Reason.UNREACHABLE
 
 
-def test_search_passes_over_the_agents_own_forward(node):
+@pytest.mark.parametrize(("own", "service"), [("127.0.0.1", LAN), ("localhost", "::1")])
+def test_search_passes_over_the_agents_own_forward(node, own, service):
     greet_on(node, 6443, "the forward")
-    greet_on(node, 6443, "apiserver", LAN)
-    forward = Forward(Address("127.0.0.1", 6443), (Target("node", "apiserver"),))
+    greet_on(node, 6443, "apiserver", service)
+    forward = Forward(Address(own, 6443), (Target("node", "apiserver"),))
     with running_exits(node, {"apiserver": None}, forward=(forward,)) as agent:
         assert read_line(agent.dial("apiserver")) == "apiserver"
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from tunnel.address import Address, UnixAddress
+from tunnel.address import Address, UnixAddress, overlap
 from tunnel.config.definition import Conflict, Setting
-from tunnel.config.endpoints import overlap, parse_listener, parse_proxy
+from tunnel.config.endpoints import parse_listener, parse_proxy
 from tunnel.config.values import one_of, parse_duration, parse_path
 
 
@@ -75,6 +75,11 @@ class CommonSettings(Struct, frozen=True, kw_only=True):
         yield from (Listener("proxy", address) for address in self.proxy)
         if self.metrics:
             yield Listener("metrics", self.metrics)
+
+    @property
+    def tcp_addresses(self) -> frozenset[Address]:
+        addresses = (listener.address for listener in self.listeners())
+        return frozenset(address for address in addresses if isinstance(address, Address))
 
     def check(self) -> None:
         """Raise Conflict unless the settings fit together."""

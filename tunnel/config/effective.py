@@ -25,8 +25,8 @@ def _plain(value: object) -> Any:
             return f"{value:.3f}".rstrip("0").removesuffix(".") + "s"
         case range():
             return f"{value[0]}-{value[-1]}"
-        case Allow(networks, members):
-            return [*map(str, networks), *["members"] * members]
+        case Allow():
+            return list(value.words())
         case Sni(address, service):
             return f"{address}={service}"
         case Exposed(name, address):

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tunnel.address import (
+    ALL_ADDRESSES,
+    WILDCARDS,
     Address,
     UnixAddress,
     as_ip,
@@ -20,7 +22,6 @@ from tunnel.config.values import parse_path
 from tunnel.errors import UsageError
 
 LINK_PORT = 4433
-ALL_ADDRESSES = "::"
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -28,6 +29,9 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 class Allow(Struct, frozen=True):
     networks: tuple[Network, ...] = ()
     members: bool = False  # a member's address may reach even a service that lets anyone in
+
+    def words(self) -> tuple[str, ...]:
+        return (*map(str, self.networks), *["members"] * self.members)
 
 
 def parse_ip(text: str) -> str:
@@ -69,7 +73,7 @@ def parse_link_address(text: str, port: int = LINK_PORT) -> Address:
 
 def parse_relay(text: str, port: int = LINK_PORT) -> Address:
     address = parse_link_address(text, port)
-    if _is_wildcard(address.host):
+    if address.host in WILDCARDS:
         raise UsageError(f"nobody can dial {text!r}; give the relay's public IP address or name")
     return address
 
@@ -139,21 +143,4 @@ def collect_sources(sources: Sequence[Network | None]) -> Allow:
     return Allow(tuple(network for network in sources if network is not None), None in sources)
 
 
-def overlap(one: Address | UnixAddress, other: Address | UnixAddress) -> bool:
-    """Whether two listeners cannot both be bound."""
-    if isinstance(one, UnixAddress) or isinstance(other, UnixAddress):
-        return one == other
-    return one.port == other.port and (
-        _covers(one.host, other.host) or _covers(other.host, one.host)
-    )
-
-
 names_loopback = is_loopback
-
-
-def _covers(host: str, other: str) -> bool:
-    return host in (other, ALL_ADDRESSES) or (host == "0.0.0.0" and ":" not in other)
-
-
-def _is_wildcard(host: str) -> bool:
-    return host in (ALL_ADDRESSES, "0.0.0.0")

@@ -104,22 +104,18 @@ def check_nodes(
     for node in nodes:
         try:
             check_hosts(node, relays)
+            for claim in _claims(node):
+                if owner := owners.get(claim):
+                    raise UsageError(f"{claim} is already taken by {owner}; each may be used once")
+                owners[claim] = f"node {node.name}"
         except UsageError as error:
             raise Conflict("nodes", str(error), entry=node.name) from error
-        for claim in _claims(node):
-            if claim in owners:
-                raise Conflict(
-                    "nodes",
-                    f"{claim} is already taken by {owners[claim]}; each may be used once",
-                    entry=node.name,
-                )
-            owners[claim] = f"node {node.name}"
 
 
 def _claims(node: Node) -> Iterator[str]:
     yield f"name {node.name}"
     yield f"key {node.key}"
-    yield from (f"IP address {ip}" for ip in sorted({*node.node_ips, node.address or ""}) if ip)
+    yield from (f"IP address {ip}" for ip in sorted(set(node.hosts()[1:])))
     if node.number:
         yield f"number {node.number}"
     for service in node.services:

@@ -6,11 +6,10 @@ from typing import Annotated
 
 from msgspec import Struct, field, structs
 
-from tunnel.address import Address
+from tunnel.address import ALL_ADDRESSES, Address
 from tunnel.config.common import CommonSettings, Listener, default_state, state_setting
 from tunnel.config.definition import Conflict, Setting
 from tunnel.config.endpoints import (
-    ALL_ADDRESSES,
     LINK_PORT,
     Allow,
     collect_sources,
@@ -161,8 +160,7 @@ class RelaySettings(CommonSettings, frozen=True, kw_only=True):
     @property
     def own_ports(self) -> frozenset[int]:
         """The ports that the relay itself listens on, which no service may be given."""
-        addresses = (listener.address for listener in self.listeners())
-        return frozenset(address.port for address in addresses if isinstance(address, Address))
+        return frozenset(address.port for address in self.tcp_addresses)
 
     def listeners(self) -> Iterator[Listener]:
         yield from (Listener("sni", sni.address) for sni in self.sni)

@@ -109,11 +109,10 @@ def _link_fields(state: LinkState) -> dict[str, Any]:
 def relay_details(
     settings: RelaySettings, store_error: str | None, follows: Address | None
 ) -> RelayDetails:
-    allow = settings.allow
     return RelayDetails(
         public=str(settings.public_address),
         listen=str(settings.listen),
-        allow=(*map(str, allow.networks), *(["members"] if allow.members else [])),
+        allow=settings.allow.words(),
         sni={str(sni.address): sni.service for sni in settings.sni},
         proxy=tuple(map(str, settings.proxy)),
         store=StoreStatus(store_error is None, store_error),

@@ -5,9 +5,8 @@ from functools import partial
 
 import trio
 
-from tunnel.address import Address
+from tunnel.address import Address, covers, overlap
 from tunnel.config.agent import AgentSettings
-from tunnel.config.endpoints import overlap
 from tunnel.entrances.admission import admit_own_host
 from tunnel.entrances.balancer import Balancer
 from tunnel.entrances.configured import ConfiguredListeners, OnAccept, Where
@@ -24,7 +23,6 @@ from tunnel.protocol.directory import Directory, Node, Role, Target
 _MESH_NAMES = frozenset([MESH_HOST, "localhost"])
 API_ENDPOINT = Address("127.0.0.1", 16443)
 _API = "apiserver"
-_COVER_MESH_HOST = _MESH_NAMES | {"0.0.0.0", "::"}
 
 
 class AgentEntrances:
@@ -51,9 +49,8 @@ class AgentEntrances:
         node = directory.nodes.get(self._name)
         role = node.role if node and not node.revoked else None
         changed = settings is not self._settings or role is not self._role
-        serves_api = settings.network and not any(
-            overlap(API_ENDPOINT, each.address) for each in settings.listeners()
-        )
+        replaced = any(overlap(API_ENDPOINT, own) for own in settings.tcp_addresses)
+        serves_api = settings.network and not replaced
         if not serves_api:  # first, since a --forward may be taking its place
             self._api_port.close()
         if settings is not self._settings:
@@ -127,7 +124,7 @@ class AgentEntrances:
         held = {
             (exposed.name, exposed.address.port)
             for exposed in (settings.expose if local else ())
-            if isinstance(exposed.address, Address) and exposed.address.host in _COVER_MESH_HOST
+            if isinstance(exposed.address, Address) and covers(exposed.address.host, MESH_HOST)
         }
         return {
             Address(MESH_HOST, service.port): Target(node.name, service.name)

@@ -6,8 +6,7 @@ import stat
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from tunnel.address import Address, UnixAddress
-from tunnel.config.endpoints import overlap
+from tunnel.address import Address, UnixAddress, overlap
 from tunnel.errors import TunnelError, describe
 from tunnel.events import Events
 from tunnel.exits.instance import mark_as_relay

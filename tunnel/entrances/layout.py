@@ -2,8 +2,7 @@
 
 from msgspec import Struct
 
-from tunnel.address import Address, UnixAddress
-from tunnel.config.endpoints import overlap
+from tunnel.address import Address, overlap
 from tunnel.config.relay import RelaySettings
 from tunnel.entrances.names import native_ports
 from tunnel.events import Events
@@ -14,7 +13,7 @@ class Layout(Struct, frozen=True):
     host: str  # of the virtual ports
     pool: range
     outliers: frozenset[int]  # virtual ports from a YAML or an earlier --ports
-    listeners: frozenset[Address | UnixAddress]  # the relay's own
+    listeners: frozenset[Address]  # the relay's own
 
     @classmethod
     def of(cls, directory: Directory, *settings: RelaySettings) -> "Layout":
@@ -25,7 +24,7 @@ class Layout(Struct, frozen=True):
             settings[0].listen.host,
             pool,
             frozenset(port for port in ports if port not in pool),
-            frozenset(own.address for each in settings for own in each.listeners()),
+            frozenset(own for each in settings for own in each.tcp_addresses),
         )
 
     def addresses_of(self, node: Node, events: Events) -> dict[Address, Target]:

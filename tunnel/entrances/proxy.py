@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import trio
 
-from tunnel.address import Address, UnixAddress
+from tunnel.address import Address, UnixAddress, overlap
 from tunnel.entrances import limits
 from tunnel.entrances.admission import admit_own_host
 from tunnel.entrances.connect_http import ESTABLISHED, ConnectHead, ConnectParser, refusal
@@ -19,7 +19,7 @@ from tunnel.events import Events
 from tunnel.exits.endpoint import connect_first, resolve, tcp_endpoint
 from tunnel.exits.namespace import Namespace
 from tunnel.io.loop import Loop
-from tunnel.io.own_addresses import LOOPBACK, OwnHost
+from tunnel.io.own_addresses import OwnHost
 from tunnel.io.pump import Pump
 from tunnel.io.switch import Switch
 from tunnel.io.tasks import Tasks
@@ -110,8 +110,7 @@ class ConnectProxy:
         return target.node == self._own_node and not self._book.virtual(address)
 
     def listens_at(self, address: Address) -> bool:
-        by_name = address.host in LOOPBACK and Address("localhost", address.port) in self._addresses
-        return by_name or address in self._addresses
+        return any(overlap(address, own) for own in self._addresses)
 
     def _opened(self, sock: socket.socket, client: str, head: ConnectHead | BadOpening) -> None:
         if isinstance(head, BadOpening):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 
-from tunnel.address import Address
+from tunnel.address import ALL_ADDRESSES, WILDCARDS, Address
 from tunnel.entrances import limits
 from tunnel.errors import TunnelError
 from tunnel.events import Events
@@ -16,7 +16,6 @@ from tunnel.io.own_addresses import OwnHost
 from tunnel.io.timers import Timer
 from tunnel.protocol.directory import Directory, Node, Target
 
-_WILDCARDS = ("::", "0.0.0.0")
 MESH_HOST = "127.0.0.1"
 
 
@@ -93,10 +92,10 @@ class VirtualListeners:
     def _bind(self, port: "_Port") -> TunnelError | None:
         """Bind what is missing of `port`. Returns the error, unless only a mesh is in the way."""
         error = self._listen(port, port.missing)
-        if error and not port.acceptors and port.address.host in _WILDCARDS:
+        if error and not port.acceptors and port.address.host in WILDCARDS:
             # A mesh agent on this host holds 127.0.0.1, which blocks the wildcard but leads to
             # the same service. The host's other addresses can still be bound one by one.
-            dual_stack = port.address.host == "::"
+            dual_stack = port.address.host == ALL_ADDRESSES
             own = self._own_host.addresses()
             self._listen(port, [host for host in own if dual_stack or ":" not in host])
             if not port.acceptors:

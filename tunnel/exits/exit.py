@@ -10,7 +10,7 @@ from math import inf
 
 import trio
 
-from tunnel.address import Address, UnixAddress, as_ip, is_loopback
+from tunnel.address import Address, UnixAddress, as_ip, is_loopback, overlap
 from tunnel.config.agent import Exposed
 from tunnel.errors import describe
 from tunnel.events import Events
@@ -197,12 +197,9 @@ class ServiceExit:
 
     def _is_entrance(self, host: str) -> bool:
         """An entrance of this agent, or of a relay beside it, leads to another node's service."""
-        if host in self._context.foreign_hosts:
-            return True
-        names = [host, "::"]
-        names += [] if ":" in host else ["0.0.0.0"]
-        names += ["localhost"] if host in LOOPBACK else []
-        return any(Address(name, self.port) in self._context.own_listeners for name in names)
+        address = Address(host, self.port)
+        is_own = any(overlap(address, own) for own in self._context.own_listeners)
+        return is_own or host in self._context.foreign_hosts
 
     def _remember(self, endpoint: ServiceEndpoint) -> None:
         if endpoint != self._endpoint:

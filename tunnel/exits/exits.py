@@ -6,7 +6,6 @@ from pathlib import Path
 
 import trio
 
-from tunnel.address import Address
 from tunnel.config.agent import AgentSettings, Exposed
 from tunnel.errors import TunnelError
 from tunnel.events import Events
@@ -57,8 +56,7 @@ class Exits:
         self._exits = {
             exposed.name: kept.get(exposed) or self._new_exit(exposed) for exposed in wanted
         }
-        listeners = () if settings.netns else settings.listeners()
-        own = frozenset(each.address for each in listeners if isinstance(each.address, Address))
+        own = frozenset() if settings.netns else settings.tcp_addresses
         if own != self._context.own_listeners:
             self._context.own_listeners = own
             self._forget_endpoints()
