@@ -73,7 +73,8 @@ async def test_a_machine_cannot_take_the_name_of_another_node(registry, name):
     for each in ("joined", "revoked"):
         await enrol(registry, each)
     await registry.revoke("revoked")
-    assert "another --name" in await refusal(registry, name, await reusable(registry), "other")
+    why = await refusal(registry, name, await reusable(registry), "other")
+    assert "another --name" in why and f"`tunnel invite {name} --role member`" in why
 
 
 async def test_a_machine_cannot_take_an_address_or_a_second_name_or_undo_a_revocation(registry):
@@ -83,7 +84,8 @@ async def test_a_machine_cannot_take_an_address_or_a_second_name_or_undo_a_revoc
     await registry.join("a", key_of("a"), secret)
     assert "belongs to node a" in await refusal(registry, "b", secret, "a")
     await registry.revoke("a")
-    assert "revoked" in await refusal(registry, "a", secret)
+    why = await refusal(registry, "a", secret)
+    assert "revoked" in why and "`tunnel invite a --role worker`" in why
 
 
 async def test_a_token_ends_with_its_time_or_its_revocation(registry):

@@ -73,13 +73,16 @@ def join(ledger: Ledger, pool: Pool, record: TokenRecord, name: str, key: str, n
     there = ledger.nodes.get(name)
     if there and there.node.key == key:
         if there.node.revoked:
-            raise TunnelError(f"{name} was revoked; to bring it back, run `tunnel invite {name}`")
+            raise TunnelError(
+                f"{name} was revoked; to bring it back, run "
+                f"`tunnel invite {name} --role {there.node.role}`"
+            )
         return False
     spend(ledger, record, now)
     if there:
         raise TunnelError(
             f"there is a node {name} already; pass another --name, or if this machine replaces "
-            f"it, join with a token from `tunnel invite {name}`"
+            f"it, join with a token from `tunnel invite {name} --role {there.node.role}`"
         )
     check_key_is_free(ledger, name, key)
     node = Node(name, Role(record.role), key)
