@@ -197,6 +197,13 @@ async def test_a_registry_moves_to_etcd_and_back_with_a_rising_version(shared):
         assert first.version < second.version < registry.directory.version
 
 
+async def test_a_relay_that_began_on_sqlite_gives_its_ranges_to_an_empty_store(shared):
+    async with shared.open(store=(), node_cidr="10.9.0.0/24"):
+        pass
+    async with shared.open(1, node_cidr="10.9.0.0/24") as one, shared.open(2) as two:
+        assert one.directory.ranges.nodes == two.directory.ranges.nodes == "10.9.0.0/24"
+
+
 async def test_a_lost_key_is_replaced_by_way_of_sqlite(shared, tmp_path):
     async with shared.open(2), shared.open(1) as one:
         await enrol(one, "a")

@@ -26,6 +26,8 @@ async def open_registry(
         await _join(settings, token.decode_for_relay(settings.join), local, send)
     ledger, is_copy = Ledger().after(await local.read()), await local.is_copy()
     _check_place(local, ledger, is_copy=is_copy, shared=bool(settings.store))
+    if settings.store and not is_copy:  # or the file's records would pass for the store's
+        ledger = Ledger()
     own = _declaration(settings, ledger, events)
     failure: Exception | None = None
     async with AsyncExitStack() as stack, trio.open_nursery() as nursery:
@@ -108,11 +110,8 @@ def _check_place(local: SqliteStore, ledger: Ledger, *, is_copy: bool, shared: b
             f"{local.path} is a copy of a registry kept in etcd; pass its --store, "
             "or leave it with `tunnel move-registry --to sqlite`"
         )
-    if shared and not is_copy:
-        if ledger.nodes:
-            raise UsageError(
-                f"{local.path} holds nodes that --store would leave behind; "
-                "take them along with `tunnel move-registry --to etcd`, or move the file away"
-            )
-        ledger.revision = 0
-        ledger.relays.clear()
+    if shared and not is_copy and ledger.nodes:
+        raise UsageError(
+            f"{local.path} holds nodes that --store would leave behind; "
+            "take them along with `tunnel move-registry --to etcd`, or move the file away"
+        )
