@@ -1,6 +1,6 @@
 """The registry in an etcd that several relays share."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 
 import trio
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tunnel.config.relay import RelaySettings
 from tunnel.errors import TunnelError
-from tunnel.registry.gateway import Gateway, open_gateway
+from tunnel.registry.gateway import Gateway, make_client
 from tunnel.registry.limits import ETCD_MAX_BYTES, ETCD_MAX_WRITES, POLL_SECONDS
 from tunnel.registry.store import FORMAT, Changes, Writes, check_format
 
@@ -18,6 +18,7 @@ _RECORDS = _PREFIX + b"records/"
 _FORMAT = _PREFIX + b"format"
 _REVISION = _PREFIX + b"revision"  # our own count, which outlives a move to another store
 _REMOVED = _PREFIX + b"removed"  # rewritten with each removal, which no later read would show
+_ABSENT: dict[str, object] = {"target": "VERSION", "version": 0}
 
 
 class _Pair(Struct):
@@ -25,12 +26,12 @@ class _Pair(Struct):
     value: bytes = b""
 
 
-class _Range(Struct):
+class _Range(Struct, frozen=True):
     kvs: tuple[_Pair, ...] = ()
 
 
 class _Response(Struct):
-    response_range: _Range | None = None
+    response_range: _Range = _Range()
 
 
 class _Header(Struct):
@@ -49,7 +50,6 @@ class EtcdStore:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._known = (0, 0)  # our revision at the last read or commit, and etcd's at that time
-        self._rung = trio.Event()
 
     async def read(self, since: int = 0) -> Changes:
         after = self._known[1] if since and since == self._known[0] else 0
@@ -58,8 +58,7 @@ class EtcdStore:
         if outcome.succeeded:
             self._known = (since, int(outcome.header.revision))
             return Changes(since, {}, whole=not since)
-        ranges = (response.response_range or _Range() for response in outcome.responses)
-        found = {pair.key: pair.value for each in ranges for pair in each.kvs}
+        found = {kv.key: kv.value for each in outcome.responses for kv in each.response_range.kvs}
         if after and (_REMOVED in found or _REVISION not in found):
             return await self.read()
         check_format(_number(found, _FORMAT), "the registry in etcd")
@@ -88,14 +87,16 @@ class EtcdStore:
         self._known = (expected, int(outcome.header.revision))
         return expected
 
-    async def wait(self) -> None:
-        with trio.move_on_after(POLL_SECONDS):
-            await self._rung.wait()
-        self._rung = trio.Event()
-
-    async def watch(self) -> None:
-        """Makes `wait` return as soon as there is news. Without it, `wait` polls."""
-        await self._gateway.watch(_REVISION, lambda: self._rung.set())
+    async def watch(self, catch_up: Callable[[], Awaitable[None]]) -> None:
+        """Runs `catch_up` as soon as there is news, and polls in case the watch has stalled."""
+        news = trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._gateway.watch, _REVISION, lambda: news.set())
+            while True:
+                with trio.move_on_after(POLL_SECONDS):
+                    await news.wait()
+                news = trio.Event()
+                await catch_up()
 
     async def _transact(
         self, revision: int, then: list[object], otherwise: list[object]
@@ -109,13 +110,10 @@ class EtcdStore:
         return await self._gateway.call("/v3/kv/txn", request, _Outcome)
 
 
-_ABSENT: dict[str, object] = {"target": "VERSION", "version": 0}
-
-
 @asynccontextmanager
 async def open_etcd(settings: RelaySettings) -> AsyncIterator[EtcdStore]:
-    async with open_gateway(settings) as gateway:
-        yield EtcdStore(gateway)
+    async with make_client(settings) as client:
+        yield EtcdStore(Gateway(client, settings.store))
 
 
 def _parts(writes: Writes) -> Iterator[dict[str, bytes | None]]:

@@ -1,8 +1,8 @@
 """Talks to an etcd through its JSON gateway, on whichever endpoint answers."""
 
 import ssl
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import httpx
@@ -43,7 +43,7 @@ class Gateway:
                 failures.append(f"{endpoint}: {_explain(error)}")
             self._endpoints.remove(endpoint)
             self._endpoints.append(endpoint)
-            self.reopen_watch()
+            self._watching.cancel()  # so that the watch moves on too
         raise StoreUnavailable(
             f"cannot use the registry's store ({'; '.join(sorted(failures))}); check that its "
             "etcd runs with a quorum, and --store, --store-ca and --store-cert"
@@ -58,9 +58,6 @@ class Gateway:
                     await self._stream(request, on_event)
                 await trio.sleep(RETRY_SECONDS)
 
-    def reopen_watch(self) -> None:
-        self._watching.cancel()
-
     async def _stream(self, request: bytes, on_event: Callable[[], None]) -> None:
         url = self._endpoints[0] + "/v3/watch"
         timeout = httpx.Timeout(ETCD_PATIENCE_SECONDS, read=None)
@@ -70,13 +67,9 @@ class Gateway:
                 on_event()
 
 
-@asynccontextmanager
-async def open_gateway(settings: RelaySettings) -> AsyncIterator[Gateway]:
+def make_client(settings: RelaySettings) -> httpx.AsyncClient:
     # Without trust_env=False, an HTTPS_PROXY that names this relay would be asked for its store.
-    async with httpx.AsyncClient(
-        verify=_tls(settings), trust_env=False, timeout=ETCD_PATIENCE_SECONDS
-    ) as client:
-        yield Gateway(client, settings.store)
+    return httpx.AsyncClient(verify=_tls(settings), trust_env=False, timeout=ETCD_PATIENCE_SECONDS)
 
 
 def _tls(settings: RelaySettings) -> ssl.SSLContext:

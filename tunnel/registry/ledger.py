@@ -1,10 +1,10 @@
 """The registry's records in memory, indexed so that nothing is ever given to two nodes."""
 
-import copy
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from tunnel.address import Address
 from tunnel.errors import TunnelError, UsageError
@@ -21,8 +21,6 @@ from tunnel.registry.records import (
 from tunnel.registry.store import Changes
 
 T = TypeVar("T")
-
-
 _NETWORK, _WRITER = "network", "writer"
 _decoder = msgspec.json.Decoder(Record)
 
@@ -30,9 +28,9 @@ _decoder = msgspec.json.Decoder(Record)
 class Ledger:
     def __init__(self) -> None:
         self.revision = 0
+        self._records: dict[str, Record] = {}  # as the store names them; the rest index these
         self.nodes: dict[str, NodeRecord] = {}
         self.relays: dict[str, RelayRecord] = {}
-        self._others: dict[str, Record] = {}  # by record name
         # By port, number, key, name and IP address. Names and addresses share one table because
         # CONNECT and SNI take either for a host.
         self.owners: dict[int | str, str] = {}
@@ -44,9 +42,9 @@ class Ledger:
         """A copy for rules to change; `writes` then says what they did."""
         draft = Ledger()
         draft.revision = self.revision
-        draft.nodes, draft.relays = copy.copy(self.nodes), copy.copy(self.relays)
-        draft._others, draft.owners = copy.copy(self._others), copy.copy(self.owners)
-        draft.numbers = copy.copy(self.numbers)
+        draft.nodes, draft.relays = self.nodes.copy(), self.relays.copy()
+        draft._records, draft.owners = self._records.copy(), self.owners.copy()
+        draft.numbers = self.numbers.copy()
         return draft
 
     def after(self, changes: Changes) -> "Ledger":
@@ -82,14 +80,18 @@ class Ledger:
         return {
             name: msgspec.json.encode(new) if new else None
             for name, old in before.items()
-            if (new := self._get(name)) != old
+            if (new := self._records.get(name)) != old
         }
 
     def export(self) -> Changes:
-        return Changes(self.revision, self.since(Ledger()).records)
+        records = {name: msgspec.json.encode(record) for name, record in self._records.items()}
+        return Changes(self.revision, records)
 
-    def since(self, earlier: "Ledger") -> Changes:
-        old, new = earlier._records(), self._records()
+    def since(self, earlier: "Ledger | None") -> Changes:
+        """What brings a copy of `earlier` up to date; with None, any copy."""
+        if not earlier:
+            return self.export()
+        old, new = earlier._records, self._records
         changed = {name: msgspec.json.encode(r) for name, r in new.items() if r != old.get(name)}
         return Changes(self.revision, changed, whole=False, removed=tuple(old.keys() - new.keys()))
 
@@ -100,12 +102,12 @@ class Ledger:
 
     @property
     def network(self) -> NetworkRecord:
-        record = self._others.get(_NETWORK)
+        record = self._records.get(_NETWORK)
         return record if isinstance(record, NetworkRecord) else NetworkRecord()
 
     @property
     def writer(self) -> WriterRecord | None:
-        record = self._others.get(_WRITER)
+        record = self._records.get(_WRITER)
         return record if isinstance(record, WriterRecord) else None
 
     @property
@@ -120,10 +122,10 @@ class Ledger:
         return {at for relay in self.relays.values() for at in (relay.address, *relay.peers)}
 
     def tokens(self) -> list[TokenRecord]:
-        return [record for record in self._others.values() if isinstance(record, TokenRecord)]
+        return [record for record in self._records.values() if isinstance(record, TokenRecord)]
 
     def token(self, token_id: str) -> TokenRecord | None:
-        record = self._others.get(f"token/{token_id}")
+        record = self._records.get(f"token/{token_id}")
         return record if isinstance(record, TokenRecord) else None
 
     def find(self, name: str) -> NodeRecord:
@@ -147,6 +149,11 @@ class Ledger:
                 )
         self._change(f"node/{name}", record)
 
+    def edit(self, name: str, **fields: Any) -> None:
+        """Changes these fields of a node, and nothing else in its record."""
+        record = self.nodes[name]
+        self.put(replace(record, node=replace(record.node, **fields)))
+
     def remove(self, name: str) -> None:
         self._change(f"node/{name}", None)
 
@@ -168,43 +175,29 @@ class Ledger:
     def remove_token(self, token_id: str) -> None:
         self._change(f"token/{token_id}", None)
 
-    def _records(self) -> dict[str, Record]:
-        return {
-            **{f"node/{name}": record for name, record in self.nodes.items()},
-            **{f"relay/{address}": record for address, record in self.relays.items()},
-            **self._others,
-        }
-
     def _change(self, name: str, record: Record | None) -> None:
-        self._undo.append((name, self._get(name)))
+        self._undo.append((name, self._records.get(name)))
         self._set(name, record)
 
-    def _get(self, name: str) -> Record | None:
-        kind, _, key = name.partition("/")
-        if kind == "node":
-            return self.nodes.get(key)
-        return self.relays.get(key) if kind == "relay" else self._others.get(name)
-
     def _set(self, name: str, record: Record | None) -> None:
-        kind, _, key = name.partition("/")
-        if kind == "relay":
+        key, old = name.partition("/")[2], self._records.pop(name, None)
+        if isinstance(old, RelayRecord):
             self.relays.pop(key, None)
-        elif kind != "node":
-            self._others.pop(name, None)
-        elif old := self.nodes.pop(key, None):
+        elif isinstance(old, NodeRecord):
+            self.nodes.pop(key, None)
             for claim in claims(old.node):
                 if self.owners.get(claim) == key:
                     del self.owners[claim]
             if number_claim(old.node.number) not in self.owners:
                 self.numbers.discard(old.node.number)
+        if record:
+            self._records[name] = record
         if isinstance(record, RelayRecord):
             self.relays[key] = record
         elif isinstance(record, NodeRecord):
             self.nodes[key] = record
             self.owners.update(dict.fromkeys(claims(record.node), key))
             self.numbers.add(record.node.number)
-        elif record:
-            self._others[name] = record
 
 
 def claims(node: Node) -> Iterator[int | str]:

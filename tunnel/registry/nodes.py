@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from tunnel.address import as_ip
+from tunnel.config.endpoints import parse_ip
 from tunnel.config.nodes import check_hosts
 from tunnel.errors import TunnelError, UsageError
 from tunnel.protocol.directory import Node, Role
@@ -85,8 +85,8 @@ def update(ledger: Ledger, pool: Pool, name: str, traits: Traits) -> None:
 
 
 def revoke(ledger: Ledger, name: str) -> None:
-    record = _invited(ledger, name)
-    ledger.put(replace(record, node=replace(record.node, revoked=True)))
+    _invited(ledger, name)
+    ledger.edit(name, revoked=True)
 
 
 def release(ledger: Ledger, name: str) -> Node:
@@ -99,12 +99,10 @@ def release(ledger: Ledger, name: str) -> Node:
 
 
 def release_services(ledger: Ledger, name: str, services: Sequence[str]) -> None:
-    record = ledger.find(name)
-    if unknown := set(services) - {service.name for service in record.node.services}:
+    held, unwanted = ledger.find(name).node.services, set(services)
+    if unknown := unwanted - {service.name for service in held}:
         raise TunnelError(f"{name} has no service {min(unknown)!r}; see `tunnel node {name}`")
-    unwanted = set(services)
-    kept = tuple(service for service in record.node.services if service.name not in unwanted)
-    ledger.put(replace(record, node=replace(record.node, services=kept)))
+    ledger.edit(name, services=tuple(each for each in held if each.name not in unwanted))
 
 
 def with_addresses(ledger: Ledger, pool: Pool, node: Node) -> Node:
@@ -142,15 +140,8 @@ def _with_traits(ledger: Ledger, node: Node, traits: Traits) -> Node:
     if traits.role is not UNSET:
         node = replace(node, role=traits.role)
     if traits.node_ips is not UNSET:
-        node = replace(node, node_ips=tuple(dict.fromkeys(map(_ip, traits.node_ips))))
+        node = replace(node, node_ips=tuple(dict.fromkeys(map(parse_ip, traits.node_ips))))
     if traits.address is not UNSET:
-        node = replace(node, address=None if traits.address is None else _ip(traits.address))
+        node = replace(node, address=None if traits.address is None else parse_ip(traits.address))
     check_hosts(node, ledger.relay_addresses())
     return node
-
-
-def _ip(text: str) -> str:
-    ip = as_ip(text.strip().removeprefix("[").removesuffix("]"))
-    if ip is None or "%" in text:
-        raise UsageError(f"{text[:80]!r} is not an IP address")
-    return str(ip)

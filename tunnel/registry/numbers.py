@@ -18,9 +18,9 @@ def with_number(ledger: Ledger, node: Node) -> Node:
 
 def number_all(ledger: Ledger) -> None:
     free = _free(ledger)
-    for _, record in sorted(ledger.nodes.items()):
+    for name, record in sorted(ledger.nodes.items()):
         if _needs_one(record.node):
-            ledger.put(replace(record, node=replace(record.node, number=next(free))))
+            ledger.edit(name, number=next(free))
 
 
 def give_back(ledger: Ledger, number: int) -> None:
@@ -44,7 +44,7 @@ def set_ranges(ledger: Ledger, nodes: str | None, pods: str | None) -> None:
                 "those, or first take --network off every agent"
             )
         if node.number not in new.numbers:
-            ledger.put(replace(record, node=replace(node, number=0)))
+            ledger.edit(name, number=0)
     ledger.put_network(replace(ledger.network, ranges=new))
 
 

@@ -37,9 +37,10 @@ async def open_registry(
                 from tunnel.registry.etcd import open_etcd  # only now is httpx needed
 
                 shared = await stack.enter_async_context(open_etcd(settings))
-                nursery.start_soon(shared.watch)
             registry = Registry(own, settings.key, ledger, local, shared, send, events)
-            if (writer := ledger.writer) and not shared:
+            if shared:
+                nursery.start_soon(shared.watch, registry.refresh)
+            elif writer := ledger.writer:
                 # A backup that is restored at a follower's address does not make it the writer.
                 was_follower = own.address != writer.address and str(own.address) in ledger.relays
                 if is_copy or was_follower:
@@ -75,7 +76,7 @@ async def _join(
         raise TunnelError(f"cannot join the relay {invite.relays[0]}: {error}") from error
     backup = requests.decode(reply, Backup)
     write_private(settings.key, backup.key)
-    await local.overwrite(backup.revision, backup.records, whole=True, is_copy=True)
+    await local.overwrite(backup.changes(), is_copy=True)
 
 
 def _declaration(settings: RelaySettings, ledger: Ledger, events: Events) -> relays.Declaration:

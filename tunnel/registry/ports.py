@@ -95,9 +95,7 @@ def take_offer(
             problem = f"no port for {name}/{service}{f' and {others} more' * bool(others)}: {why}"
             break
         services.append(Service(service, free.pop(), offered[service]))
-    ledger.put(
-        replace(record, node=replace(record.node, services=tuple(services), network=network))
-    )
+    ledger.edit(name, services=tuple(services), network=network)
     return problem
 
 

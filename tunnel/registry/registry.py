@@ -58,7 +58,6 @@ class Registry:
         self.is_online: Callable[[str], bool] = lambda name: False
         self.own = own
         self._key = key
-        self._registered = False
         self._registering = trio.Lock()
         self._unregistered = trio.Event()
         self._events = events
@@ -183,7 +182,6 @@ class Registry:
         """New tokens pin this key from now on, even if the store hears of it only later."""
         self.own = replace(self.own, keys=relays.lineage(identity))
         self.replication.identity = identity
-        self._registered = False
         self._unregistered.set()
 
     async def start(self, nursery: trio.Nursery) -> None:
@@ -211,21 +209,19 @@ class Registry:
             for name in lost:
                 text = f"{name} is cut off: the relay's YAML no longer declares its key"
                 self._events.warn("revoked", text, node=name)
-            self.own = replace(self.own, **edits)
-            self._registered = self.own.keys == own.keys  # unless it rotated meanwhile
+            self.own = replace(self.own, **edits)  # not `own`: it may have rotated meanwhile
 
     async def _keep_registered(self) -> None:
         while True:
             await self._unregistered.wait()
             self._unregistered = trio.Event()
-            while not self._registered:
-                try:
-                    await self._register()
-                except StoreUnavailable:
-                    await trio.sleep(RETRY_SECONDS)
-                except TunnelError as error:
-                    self._registered = True  # trying again would not help
-                    self._events.warn("relay_not_registered", str(error))
+            try:
+                await self._register()
+            except StoreUnavailable:
+                self._unregistered.set()
+                await trio.sleep(RETRY_SECONDS)
+            except TunnelError as error:  # trying again would not help
+                self._events.warn("relay_not_registered", str(error))
 
     async def _release_absent(self) -> None:
         absences = self._absences

@@ -156,7 +156,7 @@ def _retire_undeclared(ledger: Ledger, relays: list[RelayRecord]) -> None:
     declared = {name for relay in relays for name in relay.declares}
     for name, record in list(ledger.nodes.items()):
         if record.declared and name not in declared:
-            ledger.put(replace(record, node=replace(record.node, revoked=True)))
+            ledger.edit(name, revoked=True)
 
 
 def _declare(ledger: Ledger, nodes: list[Node], own: Declaration) -> None:
@@ -169,8 +169,6 @@ def _declare(ledger: Ledger, nodes: list[Node], own: Declaration) -> None:
         if record.declared and record.node.revoked:
             ledger.put(replace(record, node=_without(record.node, named)))
     for node in nodes:
-        if node.name in ledger.nodes:
-            raise UsageError(f"node {node.name} is declared twice; remove one")
         ledger.put(NodeRecord(_merged(node, previous.get(node.name), own), declared=True))
     if pool := own.open_pool:
         for node in nodes:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 import trio
@@ -12,7 +11,7 @@ from tunnel.events import Events
 from tunnel.registry.ledger import Ledger
 from tunnel.registry.limits import MAX_BATCH
 from tunnel.registry.sqlite import SqliteStore
-from tunnel.registry.store import Changes, ReadOnly, Store, StoreUnavailable, Writes
+from tunnel.registry.store import Changes, ReadOnly, Store, StoreUnavailable
 
 T = TypeVar("T")
 
@@ -45,7 +44,7 @@ class Replica:
         self._is_shared = shared is not None
         self._writing = trio.Lock()
         self._adopted = trio.Event()
-        self._copied = -1  # the revision that this process last wrote to the copy
+        self._copied: Ledger | None = None  # what the copy is known to hold
         self._events = events
         self._on_change = on_change
         self._queue: deque[_Change[object]] = deque()
@@ -75,35 +74,26 @@ class Replica:
                 return
             self.set_error(None)
             if changes.whole or changes.revision != self.ledger.revision:
-                writes = dict.fromkeys(changes.removed) | changes.records
-                await self._adopt(self.ledger.after(changes), None if changes.whole else writes)
+                await self._adopt(self.ledger.after(changes))
 
     async def take_over(self, rule: Callable[[Ledger], None]) -> None:
         """Makes the copy the store, and runs `rule` on it, in one write."""
         async with self._writing:
             draft = self.ledger.draft()
             rule(draft)
-            draft.revision, records = draft.at_least, draft.export().records
+            draft.revision = draft.at_least
             with trio.CancelScope(shield=True):  # the file and the process must not differ
-                await self._local.overwrite(draft.revision, records, whole=True, is_copy=False)
+                await self._local.overwrite(draft.export(), is_copy=False)
                 self.read_only = None
                 self.set_error(None)
-                await self._adopt(draft, None)
+                await self._adopt(draft)
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._follow)
-            while True:
-                await self._queued.wait()
-                self._queued = trio.Event()
-                while self._queue:
-                    await self._settle_batch()
-
-    async def _follow(self) -> None:
         while True:
-            await self._store.wait()
-            with suppress(StoreUnavailable):
-                await self.change(lambda ledger: None)
+            await self._queued.wait()
+            self._queued = trio.Event()
+            while self._queue:
+                await self._settle_batch()
 
     async def _settle_batch(self) -> None:
         batch = [self._queue.popleft() for _ in range(min(len(self._queue), MAX_BATCH))]
@@ -139,7 +129,7 @@ class Replica:
             if revision := await self._store.commit(draft.revision, writes, draft.at_least):
                 draft.revision = revision
                 self.set_error(None)
-                await self._adopt(draft, writes)
+                await self._adopt(draft)
                 return
             await self._catch_up()
 
@@ -157,21 +147,19 @@ class Replica:
                 else "the registry's file was removed or replaced while in use; run `tunnel "
                 "backup` now, then stop the relay and run `tunnel restore --force`"
             )
-        await self._adopt(ledger, None if changes.whole else changes.records)
+        await self._adopt(ledger)
 
-    async def _adopt(self, ledger: Ledger, writes: Writes | None) -> None:
-        previous, self.ledger = self.ledger.revision, ledger
+    async def _adopt(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        copied, self._copied = self._copied, None
         self._on_change()
         self._adopted.set()
         self._adopted = trio.Event()
         if not (self._is_shared or self.read_only):
             return
-        whole = writes is None or self._copied != previous
-        if whole or writes is None:
-            writes = ledger.export().records
         try:
-            await self._local.overwrite(ledger.revision, writes, whole=whole, is_copy=True)
-            self._copied = ledger.revision
+            await self._local.overwrite(ledger.since(copied), is_copy=True)
+            self._copied = ledger
         except TunnelError as error:
             self._events.warn("store_copy_failed", str(error))
 

@@ -125,7 +125,7 @@ class Replication:
         if self.follows:
             return Synced(self.follows)
         ledger = self._sent[request.address] = self._replica.ledger
-        return Synced(writer, ledger.since(sent) if sent else ledger.export())
+        return Synced(writer, ledger.since(sent))
 
     def _take_in(self, ledger: Ledger, key: str, request: Sync) -> None:
         if request.revision > ledger.revision:

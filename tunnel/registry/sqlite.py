@@ -48,22 +48,19 @@ class SqliteStore:
 
         return await self._run(swap, writing=True)
 
-    async def wait(self) -> None:
-        await trio.sleep_forever()  # the relay holds the state's lock, so nobody else writes
-
     async def is_copy(self) -> bool:
         return bool(
             await self._run(lambda db: db.execute("SELECT is_copy FROM head").fetchone()[0])
         )
 
-    async def overwrite(self, revision: int, writes: Writes, *, whole: bool, is_copy: bool) -> None:
+    async def overwrite(self, changes: Changes, *, is_copy: bool) -> None:
         """Takes over what another store holds."""
 
         def take(db: sqlite3.Connection) -> None:
-            if whole:
+            if changes.whole:
                 db.execute("DELETE FROM records")
             db.execute("UPDATE head SET is_copy = ?", (is_copy,))
-            _write(db, revision, writes)
+            _write(db, changes.revision, dict.fromkeys(changes.removed) | changes.records)
 
         await self._run(take, writing=True)
 

@@ -39,9 +39,6 @@ class Store(Protocol):
     async def commit(self, expected: int, writes: Writes, at_least: int = 0) -> int | None:
         """The new revision once `writes` are durable; None if the store is not at `expected`."""
 
-    async def wait(self) -> None:
-        """Returns when another writer may have committed."""
-
 
 def fresh_revision() -> int:
     """Past every revision counted so far, in any store: commits are slower than microseconds."""

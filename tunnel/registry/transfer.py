@@ -28,8 +28,11 @@ class Backup(_BackupFormat, frozen=True):
     revision: int
     records: dict[str, bytes]
 
+    def changes(self) -> Changes:
+        return Changes(self.revision, self.records)
+
     def ledger(self) -> Ledger:
-        return Ledger().after(Changes(self.revision, self.records))
+        return Ledger().after(self.changes())
 
 
 def back_up(ledger: Ledger, key: Path) -> Backup:
@@ -75,7 +78,7 @@ async def restore(backup: Backup, state: Path, key: Path, *, force: bool) -> lis
     set_aside = [path.rename(f"{path}{suffix}") for path in in_the_way]
     if not keep_key:
         wanted.save(key)
-    await _take_over(SqliteStore(registry), Changes(backup.revision, backup.records))
+    await _take_over(SqliteStore(registry), backup.changes())
     return set_aside
 
 
@@ -99,7 +102,7 @@ async def move_to_etcd(settings: RelaySettings, *, force: bool) -> Ledger:
                 running.put_relay(replace(relay, founded=ledger.founded))
         records = running.export().records | source.records
         revision = await replace_all(store, Changes(source.revision, records))
-    await local.overwrite(revision, records, whole=True, is_copy=True)
+    await local.overwrite(Changes(revision, records), is_copy=True)
     return ledger
 
 
@@ -122,7 +125,7 @@ async def move_to_sqlite(settings: RelaySettings, *, force: bool) -> Ledger:
 
 async def _take_over(local: SqliteStore, source: Changes) -> None:
     revision = max(source.revision + 1, fresh_revision())
-    await local.overwrite(revision, source.records, whole=True, is_copy=False)
+    await local.overwrite(Changes(revision, source.records), is_copy=False)
 
 
 def _existing(state: Path) -> SqliteStore:
