@@ -1,5 +1,6 @@
 import time
 
+import pytest
 from msgspec.structs import replace
 
 from tunnel.admin.status import NodeStatus, RelayStatus, ServiceStatus, Status
@@ -42,6 +43,14 @@ def test_long_advice_is_not_cut_or_wrapped(monkeypatch):
 def test_rates_are_the_bytes_between_two_statuses_over_the_time_between():
     later = replace(STATUS, uptime_s=12, nodes=(replace(NODE, bytes_sent=5_001_000),))
     assert "2.5 MB/s" in render(later, STATUS)
+
+
+@pytest.mark.parametrize(
+    ("count", "shown"),
+    [(1, "1 byte"), (999, "999 bytes"), (1000, "1.0 kB"), (12_345 * 10**9, "12.3 TB")],
+)
+def test_bytes_are_shown_in_decimal_units(count, shown):
+    assert f" {shown} " in render(replace(STATUS, nodes=(replace(NODE, bytes_sent=count),)))
 
 
 def test_a_lossy_path_and_a_dead_service_show():

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.filesize import decimal
-
 from tunnel.admin.status import NodeStatus, RelayStatus, Status
 from tunnel.events import Problem
 from tunnel.printable import printable
@@ -77,12 +75,8 @@ def _services(status: Status) -> Iterator[list[str | None]]:
     for node in status.nodes:
         for name, service in list(node.services.items())[:SHOWN_SERVICES]:
             yield [f"{node.name}/{name}", service.address, service.state]
-        if len(node.services) > SHOWN_SERVICES:
-            yield [
-                f"{node.name}/...",
-                f"{len(node.services) - SHOWN_SERVICES} more in --json",
-                None,
-            ]
+        if (more := len(node.services) - SHOWN_SERVICES) > 0:
+            yield [f"{node.name}/...", f"{more} more in --json", None]
 
 
 def _problems(status: Status) -> str:
@@ -100,12 +94,19 @@ def _state(node: NodeStatus) -> str:
 
 def _traffic(node: NodeStatus, status: Status, before: Status | None) -> list[str | None]:
     if before is None:
-        return [decimal(node.bytes_sent), decimal(node.bytes_received)]
+        return [_size(node.bytes_sent), _size(node.bytes_received)]
     earlier, seconds = before.node(node.name), status.uptime_s - before.uptime_s
     if earlier is None or before.pid != status.pid or seconds <= 0:
         return [None, None]
     moved = (node.bytes_sent - earlier.bytes_sent, node.bytes_received - earlier.bytes_received)
-    return [f"{decimal(round(max(count, 0) / seconds))}/s" for count in moved]
+    return [f"{_size(round(max(count, 0) / seconds))}/s" for count in moved]
+
+
+def _size(count: int) -> str:
+    for unit, power in (("PB", 15), ("TB", 12), ("GB", 9), ("MB", 6), ("kB", 3)):
+        if count >= 10**power:
+            return f"{count / 10**power:,.1f} {unit}"
+    return "1 byte" if count == 1 else f"{count} bytes"
 
 
 def _online(online: bool) -> str:
