@@ -131,8 +131,7 @@ def registry_handlers(
 
     def report(name: str) -> NodeReport:
         record = registry.ledger.find(name)
-        invite = None if record.node.revoked else record.invite
-        expires = invite.expires if invite and not invite.used else None
+        expires = record.unused_invite.expires if record.unused_invite else None
         node, directory = record.node, registry.directory
         ip, pod_cidr = directory.ip_of(node), directory.pod_cidr_of(node)
         return NodeReport(
@@ -217,8 +216,7 @@ def _relay_report(registry: Registry, address: Address) -> RelayReport:
 def _usable_tokens(ledger: Ledger, now: float) -> Iterator[TokenReport]:
     yield from (_token_report(record) for record in ledger.tokens() if record.is_usable(now))
     for name, record in ledger.nodes.items():
-        invite = None if record.node.revoked else record.invite
-        if invite and not invite.used and now < invite.expires:
+        if (invite := record.unused_invite) and now < invite.expires:
             yield TokenReport(token_id(invite.secret_hash), record.node.role, name, invite.expires)
 
 

@@ -80,52 +80,48 @@ def command(
 
     A name that was invited before keeps its addresses, and its earlier token stops working.
     """
+    lifetime = expires or (RELAY_TOKEN_SECONDS if role == "relay" else _DAY)
     if role == "relay":
         if not name or reusable or uses or ephemeral or node_ips or address:
             raise UsageError("a relay's token works once; give its NAME, and no option of a node")
-        _invite_relay(name, expires or RELAY_TOKEN_SECONDS, state, as_json)
-        return
-    expires = expires or _DAY
-    if reusable:
+        if lifetime > RELAY_TOKEN_SECONDS:
+            raise UsageError("a relay's token yields the relays' key, so --expires is at most 1h")
+        _issue(TokenTerms(role, lifetime, 1, name=name), state, as_json)
+    elif reusable:
         if name or node_ips or address:
             raise UsageError("a reusable token is for many nodes; drop NAME, --node-ip, --address")
-        terms = TokenTerms(role, expires, uses, ephemeral or 0.0)
-        issued = ask_relay(state, IssueToken(terms), IssuedToken)
-        shown = describe_token(issued.report)
-        advice = f"On each machine, before {shown['expires']}: {_how_to_join(role)}"
-        show(as_json, {"token": issued.token} | shown, issued.token, advice)
-        return
-    if not name:
+        _issue(TokenTerms(role, lifetime, uses, ephemeral or 0.0), state, as_json)
+    elif not name:
         raise UsageError("give the node's NAME, or --reusable for a token that many can use")
-    if uses or ephemeral:
+    elif uses or ephemeral:
         raise UsageError("--uses and --ephemeral need --reusable, in place of NAME")
-    request = InviteNode(name, traits_of(Role(role), node_ips, address), expires)
-    invitation = ask_relay(state, request, Invitation)
-    shown = describe(invitation.report)
-    advice = f"On {name}, before {shown['invite_expires']}: {_how_to_join(role)}"
-    if shown["key"]:
-        advice += (
-            f"\nThe machine that is {name} now stays so until this token is used. "
-            f"If it was lost or stolen, run `tunnel revoke {name}` and invite again."
-        )
-    show(as_json, {"token": invitation.token} | shown, invitation.token, advice)
+    else:
+        request = InviteNode(name, traits_of(Role(role), node_ips, address), lifetime)
+        invitation = ask_relay(state, request, Invitation)
+        shown = describe(invitation.report)
+        advice = f"On {name}, before {shown['invite_expires']}: {_how_to_join(role)}"
+        if shown["key"]:
+            advice += (
+                f"\nThe machine that is {name} now stays so until this token is used. "
+                f"If it was lost or stolen, run `tunnel revoke {name}` and invite again."
+            )
+        show(as_json, {"token": invitation.token} | shown, invitation.token, advice)
+
+
+def _issue(terms: TokenTerms, state: Path | None, as_json: bool) -> None:
+    issued = ask_relay(state, IssueToken(terms), IssuedToken)
+    shown, where = describe_token(issued.report), terms.name or "each machine"
+    advice = f"On {where}, before {shown['expires']}: {_how_to_join(terms.role)}"
+    show(as_json, {"token": issued.token} | shown, issued.token, advice)
 
 
 def _how_to_join(role: TokenRole) -> str:
+    if role == "relay":
+        return (
+            "sudo tunnel service install relay --join TOKEN --public HOST\n"
+            "Whoever uses this token gets the relays' key, and nothing takes that back."
+        )
     return (
         "sudo tunnel service install agent --join TOKEN\n"
         f"Add {_AGENT_FLAGS[role]}. Without systemd, run `tunnel agent` with the same flags."
     )
-
-
-def _invite_relay(name: str, lifetime: float, state: Path | None, as_json: bool) -> None:
-    if lifetime > RELAY_TOKEN_SECONDS:
-        raise UsageError("a relay's token yields the relays' key, so --expires is at most 1h")
-    issued = ask_relay(state, IssueToken(TokenTerms("relay", lifetime, 1, name=name)), IssuedToken)
-    shown = describe_token(issued.report)
-    advice = (
-        f"On {name}, before {shown['expires']}: "
-        "sudo tunnel service install relay --join TOKEN --public HOST\n"
-        "Whoever uses this token gets the relays' key, and nothing takes that back."
-    )
-    show(as_json, {"token": issued.token} | shown, issued.token, advice)

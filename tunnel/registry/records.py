@@ -25,6 +25,10 @@ class NodeRecord(Struct, frozen=True, omit_defaults=True, tag="node"):
     ephemeral: float = 0.0  # it is released once no relay has seen it for this many seconds
     missing: bool = False  # a relay has not seen it for half of that; any that has clears this
 
+    @property
+    def unused_invite(self) -> Invite | None:
+        return None if self.node.revoked or not self.invite or self.invite.used else self.invite
+
 
 class RelayRecord(Struct, frozen=True, omit_defaults=True, tag="relay"):
     address: Address
