@@ -87,7 +87,7 @@ class AgentDaemon:
         )
         stack.callback(node.close)
         driver.handle(DeliverPacket, lambda action: node.receive(action.sender, action.payload))
-        self._entrances = AgentEntrances(loop, nursery, events, self.switch, self._name)
+        self._entrances = AgentEntrances(loop, runtime.tasks, self.switch, self._name)
         stack.callback(self.stop_accepting)
         self._reporter = Reporter(events, self.switch)
 

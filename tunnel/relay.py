@@ -36,7 +36,7 @@ class RelayDaemon:
     def __init__(
         self, runtime: Runtime, settings: RelaySettings, registry: Registry, stack: ExitStack
     ) -> None:
-        loop, nursery, events = runtime.loop, runtime.nursery, runtime.events
+        loop, events = runtime.loop, runtime.events
         self.settings = settings
         self.handlers = registry_handlers(registry, settings.key, self._set_identity)
         self._events = events
@@ -54,7 +54,7 @@ class RelayDaemon:
         )
         stack.callback(LinkListener(loop, driver, settings.listen).close)
         stack.callback(self.switch.close)  # before the listener, whose socket carries its goodbyes
-        self._entrances = RelayEntrances(loop, nursery, events, self.switch, self._core.roles_at)
+        self._entrances = RelayEntrances(loop, runtime.tasks, self.switch, self._core.roles_at)
         stack.callback(self._close_entrances)
         self._entrances.apply(settings, registry.directory)
         registry.on_change = self._directory_changed

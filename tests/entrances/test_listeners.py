@@ -12,11 +12,10 @@ from tunnel.entrances.connect_http import ConnectParser
 from tunnel.entrances.opening import Flaw, Openings
 from tunnel.entrances.virtual import VirtualListeners
 from tunnel.errors import TunnelError
-from tunnel.events import Events
 from tunnel.io.listening import bind_tcp
 from tunnel.io.loop import Loop
 from tunnel.io.own_addresses import OwnHost
-from tunnel.protocol.directory import Directory, Node, Role, Service, Target
+from tunnel.protocol.directory import Node, Role, Service, Target
 
 ONE, TWO, THREE = (Address("127.0.0.1", port) for port in (7001, 7002, 7003))
 
@@ -37,9 +36,9 @@ def hang_up(*arguments):
     arguments[-2].close()
 
 
-def directory(**ports):
+def nodes_at(**ports):
     nodes = [Node(name, Role.MEMBER, services=(Service("s", ports[name]),)) for name in ports]
-    return Directory(1, {node.name: node for node in nodes})
+    return {node.name: node for node in nodes}
 
 
 def on_all_addresses(node):
@@ -53,7 +52,7 @@ async def until(condition):
 
 
 def test_settings_that_cannot_be_bound_leave_the_old_listeners(host):
-    listeners = ConfiguredListeners(Loop(), Events())
+    listeners = ConfiguredListeners(Loop())
     listeners.apply({ONE: hang_up})
     host.listen(THREE.port)
     with pytest.raises(TunnelError, match="7003"):
@@ -65,7 +64,7 @@ def test_settings_that_cannot_be_bound_leave_the_old_listeners(host):
 
 
 def test_a_listener_may_be_spelt_anew_as_localhost(host):
-    listeners = ConfiguredListeners(Loop(), Events())
+    listeners = ConfiguredListeners(Loop())
     for address in (ONE, Address("localhost", ONE.port), ONE):
         listeners.apply({address: hang_up})
         assert is_listening(ONE.port)
@@ -73,7 +72,7 @@ def test_a_listener_may_be_spelt_anew_as_localhost(host):
 
 
 def test_socket_file_replaces_only_an_abandoned_one(tmp_path):
-    path, listeners = tmp_path / "p", ConfiguredListeners(Loop(), Events())
+    path, listeners = tmp_path / "p", ConfiguredListeners(Loop())
     wanted = {UnixAddress(str(path)): hang_up}
     path.write_text("precious")
     with pytest.raises(TunnelError, match="already in use"):
@@ -103,9 +102,9 @@ def test_only_changed_nodes_are_looked_at_and_a_port_may_change_hands(host):
         return on_all_addresses(node)
 
     async def story():
-        listeners = VirtualListeners(loop, Events(), OwnHost(), accept, pytest.fail)
-        listeners.apply(directory(a=7001, b=7002, c=7003), addresses_of, rules_changed=True)
-        listeners.apply(directory(a=7001, d=7002), addresses_of, rules_changed=False)
+        listeners = VirtualListeners(loop, OwnHost(), accept, pytest.fail)
+        listeners.apply(nodes_at(a=7001, b=7002, c=7003), addresses_of, rules_changed=True)
+        listeners.apply(nodes_at(a=7001, d=7002), addresses_of, rules_changed=False)
         assert asked == ["a", "b", "c", "d"]
         assert is_listening(7002) and not is_listening(7003)
         await until(lambda: accepted == ["d"])
@@ -119,11 +118,11 @@ def test_taken_port_is_reported_once_and_bound_when_it_is_free(host):
 
     async def story():
         listeners = VirtualListeners(
-            loop, Events(), OwnHost(), hang_up, lambda target, _: reports.append(target.node)
+            loop, OwnHost(), hang_up, lambda target, _: reports.append(target.node)
         )
         with host.listen(7001, "0.0.0.0"), host.listen(7001, "::"):
             for _ in range(2):
-                listeners.apply(directory(a=7001), on_all_addresses, rules_changed=True)
+                listeners.apply(nodes_at(a=7001), on_all_addresses, rules_changed=True)
         await until(lambda: is_listening(7001, "127.0.0.2"))
         listeners.close()
 

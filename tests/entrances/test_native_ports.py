@@ -54,3 +54,13 @@ def test_a_reload_can_share_a_port_that_a_nodes_address_holds(lab, cloud):
         config.write_text(text)
         reload(relay)
         assert greeting(cloud, (cloud.address_of_a, 10250)) == "a"
+
+
+def test_a_reload_that_fails_leaves_a_nodes_address_served(lab, cloud):
+    config = cloud.folder / "relay.yaml"
+    config.write_text("log-level: info\n")
+    join_a(relay := lab.relay(cloud, "--config", config))
+    cloud.listen(7000)
+    config.write_text("sni: [':10250=kubelet', ':7000=web']\n")
+    reload(relay, "reload_failed")
+    assert greeting(cloud, (cloud.address_of_a, 10250)) == "a"

@@ -13,6 +13,7 @@ from tunnel.entrances.names import AddressBook
 from tunnel.events import Events
 from tunnel.io.loop import Loop
 from tunnel.io.own_addresses import OwnHost
+from tunnel.io.tasks import Tasks
 from tunnel.protocol.directory import Directory, Node, Role, Service
 
 NODES = {"a": Node("a", Role.MEMBER, services=(Service("web", 20000, 80),))}
@@ -33,7 +34,7 @@ def statuses(*rounds):
     async def request_all():
         async with trio.open_nursery() as nursery:
             switch = SimpleNamespace(ask=lambda *_: flow)
-            entrance = proxy.ConnectProxy(loop, nursery, events, switch, OwnHost(), None)
+            entrance = proxy.ConnectProxy(loop, Tasks(nursery, events), switch, OwnHost(), None)
             entrance.apply((), AddressBook(Directory(1, NODES), frozenset()))
             for targets in rounds:
                 pairs = [socket.socketpair() for _ in targets]

@@ -3,8 +3,6 @@
 import socket
 from functools import partial
 
-import trio
-
 from tunnel.address import Address, covers, overlap
 from tunnel.config.agent import AgentSettings
 from tunnel.entrances.admission import admit_own_host
@@ -13,7 +11,6 @@ from tunnel.entrances.configured import ConfiguredListeners, OnAccept, Where
 from tunnel.entrances.names import AddressBook
 from tunnel.entrances.proxy import ConnectProxy
 from tunnel.entrances.virtual import MESH_HOST, VirtualListeners
-from tunnel.events import Events
 from tunnel.io.loop import Loop
 from tunnel.io.own_addresses import OwnHost
 from tunnel.io.switch import Switch
@@ -26,26 +23,24 @@ _API = "apiserver"
 
 
 class AgentEntrances:
-    def __init__(
-        self, loop: Loop, nursery: trio.Nursery, events: Events, switch: Switch, name: str
-    ) -> None:
-        self._tasks = Tasks(nursery, events)
-        self._events = events
+    def __init__(self, loop: Loop, tasks: Tasks, switch: Switch, name: str) -> None:
+        self._tasks = tasks
+        self._events = loop.events
         self._switch = switch
         self._name = name
         self._own_host = own_host = OwnHost()
-        self._configured = ConfiguredListeners(loop, events)
-        self._mesh = VirtualListeners(loop, events, own_host, self._accept_mesh, self._report_taken)
-        self._proxy = ConnectProxy(loop, nursery, events, switch, own_host, own_node=name)
-        self._api = Balancer(self._tasks, events, switch, API_ENDPOINT, lazy=True)
-        self._api_port = VirtualListeners(loop, events, own_host, self._accept_api, self._api_taken)
+        self._configured = ConfiguredListeners(loop)
+        self._mesh = VirtualListeners(loop, own_host, self._accept_mesh, self._report_taken)
+        self._proxy = ConnectProxy(loop, tasks, switch, own_host, own_node=name)
+        self._api = Balancer(tasks, loop.events, switch, API_ENDPOINT, lazy=True)
+        self._api_port = VirtualListeners(loop, own_host, self._accept_api, self._api_taken)
         self._balancers: dict[Address, Balancer] = {}
         self._settings: AgentSettings | None = None
         self._directory = Directory()
         self._role: Role | None = None
 
     def apply(self, settings: AgentSettings, directory: Directory) -> None:
-        """Raises TunnelError, and changes nothing, if a configured address cannot be bound."""
+        """Raises TunnelError if a configured address cannot be bound. Then apply the old ones."""
         node = directory.nodes.get(self._name)
         role = node.role if node and not node.revoked else None
         changed = settings is not self._settings or role is not self._role
@@ -60,7 +55,7 @@ class AgentEntrances:
         mesh_names = _MESH_NAMES if settings.mesh else frozenset()
         self._proxy.apply(settings.proxy, AddressBook(directory, mesh_names))
         self._mesh.apply(
-            directory if settings.mesh else Directory(),
+            directory.nodes if settings.mesh else {},
             partial(self._mesh_addresses, settings),
             rules_changed=changed,
         )
@@ -69,9 +64,9 @@ class AgentEntrances:
         """Stop accepting. Open flows go on."""
         self._configured.close()
         self._mesh.close()
-        self._place_api(Directory(), None)
+        self._api_port.close()
         self._proxy.close()
-        for balancer in self._balancers.values():
+        for balancer in (self._api, *self._balancers.values()):
             balancer.close()
 
     def _configure(self, settings: AgentSettings) -> None:
@@ -101,7 +96,7 @@ class AgentEntrances:
         serving = [each for each in members if each.key and not each.revoked and each.service(_API)]
         self._api.apply([Target(each.name, _API) for each in serving])
         self._api_port.apply(
-            Directory(nodes={own.name: own} if own else {}),
+            {own.name: own} if own else {},
             lambda node: {API_ENDPOINT: Target(node.name, _API)},
             rules_changed=False,
         )

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from tunnel.address import Address, UnixAddress, overlap
 from tunnel.errors import TunnelError, describe
-from tunnel.events import Events
 from tunnel.exits.instance import mark_as_relay
 from tunnel.io.listening import Acceptor, bind_tcp
 from tunnel.io.loop import Loop
@@ -18,10 +17,9 @@ Where = Address | UnixAddress
 
 
 class ConfiguredListeners:
-    def __init__(self, loop: Loop, events: Events, *, of_relay: bool = False) -> None:
+    def __init__(self, loop: Loop, *, of_relay: bool = False) -> None:
         self._of_relay = of_relay
         self._loop = loop
-        self._events = events
         self._handlers: Mapping[Where, OnAccept] = {}
         self._open: dict[Where, Acceptor] = {}
 
@@ -53,10 +51,10 @@ class ConfiguredListeners:
         listener = bind_tcp(address) if isinstance(address, Address) else _bind_private(address)
         if self._of_relay and isinstance(address, Address):
             mark_as_relay(listener)
-        self._events.debug("listening", f"listening on {address}")
+        self._loop.events.debug("listening", f"listening on {address}")
         self._open[address] = Acceptor(
             self._loop,
-            self._events,
+            self._loop.events,
             listener,
             lambda sock, source: self._handlers[address](sock, source),
         )

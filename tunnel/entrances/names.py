@@ -80,6 +80,10 @@ class AddressBook:
         return None
 
     @cached_property
+    def has_addresses(self) -> bool:
+        return any(node.address for node in self.directory.nodes.values())
+
+    @cached_property
     def _by_virtual_port(self) -> dict[int, Target]:
         return {
             service.port: Target(node.name, service.name)

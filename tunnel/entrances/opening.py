@@ -3,11 +3,13 @@
 import socket
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from tunnel.entrances import limits
 from tunnel.io.loop import Loop
 from tunnel.io.timers import Timer
+from tunnel.link.room import Room
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -37,15 +39,12 @@ class Parser(Protocol[T_co]):
 
 
 class Openings:
-    """The connections that have not finished their opening.
-
-    Past the limit, the source with the most loses its oldest, so idlers lock nobody else out.
-    """
+    """The connections that have not finished their opening."""
 
     def __init__(self, loop: Loop) -> None:
-        self.loop = loop
-        self._by_source: dict[str, dict[socket.socket, Callable[[BadOpening | None], None]]] = {}
-        self._count = 0
+        self._loop = loop
+        self._waiting: dict[socket.socket, tuple[Timer, Callable[[Any], None]]] = {}
+        self._room = Room[socket.socket](limits.MAX_OPENINGS)
 
     def read(
         self,
@@ -55,78 +54,52 @@ class Openings:
         done: Callable[[T | BadOpening], None],
     ) -> None:
         """`done` takes over `sock`. If the client hangs up first, `sock` is closed instead."""
-        _Opening(self, sock, source, parser, done).receive()
+        result: T | BadOpening | None = None
+        try:
+            if not (data := sock.recv(parser.room)):
+                raise EOFError
+            result = parser.feed(data)
+        except BlockingIOError:
+            pass
+        except (OSError, EOFError):
+            self._drop(sock)
+            return
+        except BadOpening as flaw:
+            result = flaw
+        if result is not None:
+            self._forget(sock)
+            done(result)
+        elif sock not in self._waiting:
+            self._make_room()
+            timer = self._loop.call_later(limits.OPENING_TIMEOUT, partial(self._expire, sock))
+            self._waiting[sock] = timer, done
+            self._room.enter(sock, source)
+            self._loop.watch(sock, partial(self.read, sock, source, parser, done), None)
 
     def close(self) -> None:
-        for pending in list(self._by_source.values()):
-            for give_up in list(pending.values()):
-                give_up(None)
+        for sock in list(self._waiting):
+            self._drop(sock)
 
-    def enter(
-        self, sock: socket.socket, source: str, give_up: Callable[[BadOpening | None], None]
-    ) -> None:
-        if self._count >= limits.MAX_OPENINGS:
-            oldest = next(iter(max(self._by_source.values(), key=len).values()))
-            oldest(BadOpening(Flaw.CROWDED, "too many connections have yet to name their target"))
-        self._by_source.setdefault(source, {})[sock] = give_up
-        self._count += 1
+    def _make_room(self) -> None:
+        if oldest := self._room.must_give_way():
+            self._refuse(oldest, Flaw.CROWDED, "too many connections have yet to name their target")
 
-    def leave(self, sock: socket.socket, source: str) -> None:
-        self._count -= 1
-        del self._by_source[source][sock]
-        if not self._by_source[source]:
-            del self._by_source[source]
+    def _expire(self, sock: socket.socket) -> None:
+        detail = f"it did not name its target within {limits.OPENING_TIMEOUT:g} s"
+        self._refuse(sock, Flaw.SLOW, detail)
 
+    def _refuse(self, sock: socket.socket, flaw: Flaw, detail: str) -> None:
+        _, done = self._waiting[sock]
+        self._forget(sock)
+        done(BadOpening(flaw, detail))
 
-class _Opening(Generic[T]):
-    def __init__(
-        self,
-        openings: Openings,
-        sock: socket.socket,
-        source: str,
-        parser: Parser[T],
-        done: Callable[[T | BadOpening], None],
-    ) -> None:
-        self._openings = openings
-        self._sock = sock
-        self._source = source
-        self._parser = parser
-        self._done = done
-        self._timer: Timer | None = None
+    def _drop(self, sock: socket.socket) -> None:
+        self._forget(sock)
+        sock.close()
 
-    def receive(self) -> None:
-        try:
-            data = self._sock.recv(self._parser.room)
-            result = self._parser.feed(data) if data else None
-        except BlockingIOError:
-            self._wait()
-        except OSError:
-            self._finish(None)
-        except BadOpening as flaw:
-            self._finish(flaw)
-        else:
-            if data and result is None:
-                self._wait()
-            else:
-                self._finish(result)
-
-    def _wait(self) -> None:
-        if self._timer is None:
-            loop = self._openings.loop
-            self._timer = loop.call_later(limits.OPENING_TIMEOUT, self._expire)
-            loop.watch(self._sock, self.receive, None)
-            self._openings.enter(self._sock, self._source, self._finish)
-
-    def _expire(self) -> None:
-        seconds = limits.OPENING_TIMEOUT
-        self._finish(BadOpening(Flaw.SLOW, f"it did not name its target within {seconds:g} s"))
-
-    def _finish(self, result: T | BadOpening | None) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._openings.loop.watch(self._sock, None, None)
-            self._openings.leave(self._sock, self._source)
-        if result is None:
-            self._sock.close()
-        else:
-            self._done(result)
+    def _forget(self, sock: socket.socket) -> None:
+        if sock in self._waiting:
+            timer, _ = self._waiting.pop(sock)
+            timer.cancel()
+            self._loop.watch(sock, None, None)
+            self._room.leave(sock)

@@ -15,7 +15,6 @@ from tunnel.entrances.connect_http import ESTABLISHED, ConnectHead, ConnectParse
 from tunnel.entrances.names import AddressBook
 from tunnel.entrances.opening import BadOpening, Flaw, Openings
 from tunnel.errors import describe
-from tunnel.events import Events
 from tunnel.exits.endpoint import connect_first, resolve, tcp_endpoint
 from tunnel.exits.namespace import Namespace
 from tunnel.io.loop import Loop
@@ -48,18 +47,12 @@ _STATUS_OF_REASON = {
 
 class ConnectProxy:
     def __init__(
-        self,
-        loop: Loop,
-        nursery: trio.Nursery,
-        events: Events,
-        switch: Switch,
-        own_host: OwnHost,
-        own_node: str | None,
+        self, loop: Loop, tasks: Tasks, switch: Switch, own_host: OwnHost, own_node: str | None
     ) -> None:
         """`own_node` is the agent's name, or None on a relay."""
         self.loop = loop
-        self.tasks = Tasks(nursery, events)
-        self.events = events
+        self.tasks = tasks
+        self.events = loop.events
         self.switch = switch
         self.waiting = 0  # requests that have named their target, and have no answer yet
         self._own_host = own_host

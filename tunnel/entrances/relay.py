@@ -4,8 +4,6 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
-import trio
-
 from tunnel.address import Address, of_socket
 from tunnel.config.relay import RelaySettings
 from tunnel.entrances.admission import Admitted, SourceAdmission
@@ -16,8 +14,6 @@ from tunnel.entrances.names import AddressBook, node_for_server_name
 from tunnel.entrances.opening import BadOpening, Openings
 from tunnel.entrances.proxy import ConnectProxy
 from tunnel.entrances.virtual import VirtualListeners
-from tunnel.errors import TunnelError
-from tunnel.events import Events
 from tunnel.io.listening import reset
 from tunnel.io.loop import Loop
 from tunnel.io.own_addresses import OwnHost
@@ -29,29 +25,24 @@ from tunnel.protocol.reasons import Refused
 
 class RelayEntrances:
     def __init__(
-        self,
-        loop: Loop,
-        nursery: trio.Nursery,
-        events: Events,
-        switch: Switch,
-        roles_at: Callable[[str], set[Role]],
+        self, loop: Loop, tasks: Tasks, switch: Switch, roles_at: Callable[[str], set[Role]]
     ) -> None:
         own_host = OwnHost()
-        self._events = events
+        self._events = loop.events
         self._switch = switch
-        self._admission = SourceAdmission(Tasks(nursery, events), own_host, roles_at)
-        self._configured = ConfiguredListeners(loop, events, of_relay=True)
+        self._admission = SourceAdmission(tasks, own_host, roles_at)
+        self._configured = ConfiguredListeners(loop, of_relay=True)
         self._virtual = VirtualListeners(
-            loop, events, own_host, self._accept_virtual, self._report_taken, of_relay=True
+            loop, own_host, self._accept_virtual, self._report_taken, of_relay=True
         )
         self._layout: Layout | None = None
-        self._proxy = ConnectProxy(loop, nursery, events, switch, own_host, own_node=None)
+        self._proxy = ConnectProxy(loop, tasks, switch, own_host, own_node=None)
         self._hellos = Openings(loop)
         self._settings: RelaySettings | None = None
         self._book = AddressBook(Directory(), frozenset())
 
     def apply(self, settings: RelaySettings, directory: Directory) -> None:
-        """Raises TunnelError, and changes nothing, if a configured address cannot be bound."""
+        """Raises TunnelError if a configured address cannot be bound. Then apply the old ones."""
         if settings is not self._settings:
             self._configure(settings, directory)
         self._book = AddressBook(directory, frozenset([settings.listen.host]))
@@ -69,34 +60,36 @@ class RelayEntrances:
             wanted[sni.address] = partial(self._accept_sni, sni.service)
         if old := self._settings:
             self._place(directory, old, settings)  # native ports make way for the new listeners
-        try:
-            self._configured.apply(wanted)
-        except TunnelError:
-            if old:
-                self._place(directory, old)
-            raise
+        self._configured.apply(wanted)
         self._admission.apply(settings)
         self._settings = settings
 
     def _place(self, directory: Directory, *settings: RelaySettings) -> None:
         before, self._layout = self._layout, Layout.of(directory, *settings)
         addresses_of = partial(self._layout.addresses_of, events=self._events)
-        self._virtual.apply(directory, addresses_of, rules_changed=self._layout != before)
+        self._virtual.apply(directory.nodes, addresses_of, rules_changed=self._layout != before)
 
     def _accept_virtual(self, target: Target, sock: socket.socket, source: Address) -> None:
         # Whoever dials a node's own address and port must never get another node's service.
-        if self._book.native(of_socket(sock.getsockname())) in (None, target):
+        if self._native_target(sock) in (None, target):
             self._accept(target, sock, source)
         else:
             reset(sock)
 
-    def _accept(self, target: Target, sock: socket.socket, source: Address) -> None:
+    def _native_target(self, sock: socket.socket) -> Target | None:
+        book = self._book
+        return book.native(of_socket(sock.getsockname())) if book.has_addresses else None
+
+    def _accept(
+        self, target: Target, sock: socket.socket, source: Address, head: bytes = b""
+    ) -> None:
         if admitted := self._admit(sock, source, target.service, target.node):
-            self._switch.carry(sock, target, str(source), guarded=admitted is Admitted.IF_GUARDED)
+            guarded = admitted is Admitted.IF_GUARDED
+            self._switch.carry(sock, target, str(source), head=head, guarded=guarded)
 
     def _accept_sni(self, service: str, sock: socket.socket, source: Address) -> None:
         # An SNI port on all addresses also gets the connections to a node's own address.
-        if target := self._book.native(of_socket(sock.getsockname())):
+        if target := self._native_target(sock):
             self._accept(target, sock, source)
         elif self._admit(sock, source, service, None):
             done = partial(self._route_hello, service, sock, source)
@@ -113,13 +106,8 @@ class RelayEntrances:
             except Refused as refused:
                 why, reason = str(refused), refused.reason.label
             else:
-                # Asked again, since the source's node may have been revoked in the meantime.
-                if admitted := self._admit(sock, source, service, node.name):
-                    guarded = admitted is Admitted.IF_GUARDED
-                    target = Target(node.name, service)
-                    self._switch.carry(
-                        sock, target, str(source), head=hello.received, guarded=guarded
-                    )
+                # It is admitted anew, since the source's node may have been revoked meanwhile.
+                self._accept(Target(node.name, service), sock, source, hello.received)
                 return
         message = f"refused {source.host} at the SNI port for {service}: {why}"
         self._events.warn("bad_hello", message, source=source.host, reason=reason)

@@ -10,6 +10,7 @@ from tunnel.limits import (
     WASTED_TLS_PER_SECOND,
 )
 from tunnel.link.connection import Connection
+from tunnel.link.room import Room
 from tunnel.protocol.messages import Transport
 from tunnel.rate import RateLimiter
 
@@ -24,33 +25,10 @@ def _site_of(host: str) -> str:
     return ip.packed[:_IPV6_NETWORK].hex() if ip and ip.version == 6 else host
 
 
-class _Room:
-    """One transport's unfinished handshakes."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.sites: dict[Connection, str] = {}
-        self._by_site: dict[str, dict[Connection, None]] = {}
-
-    def enter(self, connection: Connection) -> None:
-        site = self.sites[connection] = _site_of(connection.remote.host)
-        self._by_site.setdefault(site, {})[connection] = None
-
-    def leave(self, connection: Connection) -> None:
-        site = self.sites.pop(connection)
-        del self._by_site[site][connection]
-        if not self._by_site[site]:
-            del self._by_site[site]
-
-    def oldest_of_the_busiest(self) -> Connection:
-        busiest = max(self._by_site.values(), key=len)
-        return next(iter(busiest))
-
-
 class Gate:
     def __init__(self, events: Events) -> None:
         self._events = events
-        self._rooms = {"tls": _Room(MAX_HANDSHAKES), "quic": _Room(MAX_QUIC_HANDSHAKES)}
+        self._rooms = {"tls": Room[Connection](MAX_HANDSHAKES), "quic": Room(MAX_QUIC_HANDSHAKES)}
         self._quic = RateLimiter(QUIC_HANDSHAKES_PER_SECOND, _BURST)
         self._quic_by_site = RateLimiter(_FAIR_SHARE, _FAIR_SHARE)
         self._wasted_tls = RateLimiter(WASTED_TLS_PER_SECOND, WASTED_TLS_PER_SECOND)
@@ -61,25 +39,25 @@ class Gate:
 
     def enter(self, connection: Connection, now: float) -> Connection | None:
         """The handshake that must be closed to make room, if any."""
-        room, oldest = self._rooms[connection.transport], None
-        if len(room.sites) >= room.size:
+        room = self._rooms[connection.transport]
+        if oldest := room.must_give_way():
             text = f"over {room.size} handshakes at once on {connection.transport}; dropping some"
             self._events.warn("limit_reached", text, reason="handshakes")
-            self.leave(oldest := room.oldest_of_the_busiest(), now, wasted=True)
-        room.enter(connection)
+            self.leave(oldest, now, wasted=True)
+        room.enter(connection, _site_of(connection.remote.host))
         return oldest
 
     def leave(self, connection: Connection, now: float, *, wasted: bool) -> None:
         room = self._rooms[connection.transport]
         if wasted and connection.transport == "tls":
-            self._wasted_tls.allow(now, room.sites[connection])
+            self._wasted_tls.allow(now, room.sources[connection])
         room.leave(connection)
 
     def unfinished(self) -> list[Connection]:
-        return [connection for room in self._rooms.values() for connection in room.sites]
+        return [connection for room in self._rooms.values() for connection in room.sources]
 
     def wants_proof_of_address(self, now: float) -> bool:
-        if self._quic.used(now) > _BURST / 2 or len(self._rooms["quic"].sites) >= RETRY_ABOVE:
+        if self._quic.used(now) > _BURST / 2 or len(self._rooms["quic"].sources) >= RETRY_ABOVE:
             self._events.count("quic_retry")
             return True
         return False
