@@ -3,11 +3,11 @@
 import socket
 from contextlib import suppress
 
-from tunnel.address import Address, of_socket
+from tunnel.address import ALL_ADDRESSES, Address, of_socket
 from tunnel.errors import TunnelError
 from tunnel.io.driver import Driver
 from tunnel.io.listener import LinkListener
-from tunnel.io.listening import EVERYWHERE, bind, is_reserved
+from tunnel.io.listening import bind, is_reserved
 from tunnel.io.network import Network
 from tunnel.io.own_addresses import OVERLAY_DEVICES, own_addresses
 from tunnel.limits import BIRTHDAY_SOCKETS
@@ -16,7 +16,7 @@ from tunnel.routing.agent import AgentCore
 from tunnel.routing.birthday import CloseSpares, OpenSpares, SendProbes
 from tunnel.routing.direct import ClosePort, OpenPort
 
-_ANY_PORT = Address(EVERYWHERE, 0)
+_ANY_PORT = Address(ALL_ADDRESSES, 0)
 _PROBE = b"\0"  # QUIC ignores it
 
 

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from tunnel.address import Address, as_ip, of_socket
+from tunnel.address import ALL_ADDRESSES, Address, as_ip, of_socket
 from tunnel.errors import TunnelError, describe
 from tunnel.events import Events
 from tunnel.io.loop import Loop
 from tunnel.io.timers import Timer
 from tunnel.limits import SPARE_DESCRIPTORS, TCP_KEEP_ALIVE
 
-EVERYWHERE = "::"
 LINGER_RESET = struct.pack("ii", 1, 0)
 LINGER_CLEAN = struct.pack("ii", 0, 0)
 _BACKLOG = 4096
@@ -40,7 +39,7 @@ def bind(address: Address, kind: socket.SocketKind) -> socket.socket:
     try:
         sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
     except OSError as error:
-        if host != EVERYWHERE or error.errno != errno.EAFNOSUPPORT:
+        if host != ALL_ADDRESSES or error.errno != errno.EAFNOSUPPORT:
             raise
         return bind(Address("0.0.0.0", address.port), kind)
     try:
@@ -70,7 +69,7 @@ def _bind_or_explain(address: Address, kind: socket.SocketKind, protocol: str) -
     try:
         return bind(address, kind)
     except OSError as error:
-        where = f"port {address.port}" if address.host == EVERYWHERE else str(address)
+        where = f"port {address.port}" if address.host == ALL_ADDRESSES else str(address)
         advice = _ADVICE.get(error.errno or 0, "check the address and this process's limits")
         raise TunnelError(
             f"cannot listen on {protocol} {where} ({describe(error)}); {advice}"

@@ -4,11 +4,11 @@ import socket
 from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 
-from tunnel.address import Address, as_dialled
+from tunnel.address import ALL_ADDRESSES, Address, as_dialled
 from tunnel.io.connect import Connect, family_of
 from tunnel.io.driver import Driver
 from tunnel.io.listener import LinkListener
-from tunnel.io.listening import EVERYWHERE, bind, keep_reserve
+from tunnel.io.listening import bind, keep_reserve
 from tunnel.io.loop import Loop
 from tunnel.io.own_addresses import LOOPBACK
 from tunnel.io.pipe import Pipe
@@ -101,7 +101,7 @@ class _Race:
         if port := self._connection.port:
             endpoint = self._network.ports[port].quic
         else:  # a port of its own, so that nothing stale in a NAT stands in its way
-            anywhere = Address(EVERYWHERE if ":" in address.host else "0.0.0.0", 0)
+            anywhere = Address(ALL_ADDRESSES if ":" in address.host else "0.0.0.0", 0)
             sock = bind(anywhere, socket.SOCK_DGRAM)
             endpoint = QuicEndpoint(self._loop, self._driver, sock, accepts=False)
         pipe = endpoint.dial(self._driver.core, self._connection, address, self._on_ready)

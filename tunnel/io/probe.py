@@ -5,12 +5,11 @@ from contextlib import contextmanager
 
 import trio
 
-from tunnel.address import Address
+from tunnel.address import ALL_ADDRESSES, Address
 from tunnel.errors import TunnelError, describe
 from tunnel.identity import Identity
 from tunnel.io.driver import Driver
 from tunnel.io.listener import LinkListener
-from tunnel.io.listening import EVERYWHERE
 from tunnel.io.network import Network
 from tunnel.limits import HANDSHAKE_TIMEOUT, REPLY_TIMEOUT
 from tunnel.link.connection import DirectPort
@@ -72,7 +71,7 @@ def one_port(network: Network) -> Iterator[DirectPort]:
     """A UDP port that several probes can leave from."""
     loop, port = network.loop, DirectPort(0)
     driver = Driver(loop, ProbeCore(loop.events, loop.rng, Credentials(None)))
-    listener = LinkListener(loop, driver, Address(EVERYWHERE, 0), port, with_tcp=False)
+    listener = LinkListener(loop, driver, Address(ALL_ADDRESSES, 0), port, with_tcp=False)
     network.ports[port], port.number = listener, listener.quic.udp.port
     try:
         yield port
