@@ -26,12 +26,18 @@ def open_file(state, token=None, **settings):
     return EnrolmentFile(AgentSettings(state=state, join=token, **settings), Events())
 
 
+async def save(file):
+    """As a process does when it stops."""
+    with trio.move_on_after(0):
+        await file.keep_saved()
+
+
 @pytest.fixture
 async def enrolled(tmp_path):
     Identity().save(tmp_path / "key")
     file = open_file(tmp_path, TOKEN)
     file.update(LEARNT)
-    await file.save()
+    await save(file)
     return tmp_path
 
 
@@ -73,7 +79,7 @@ async def test_the_last_directory_is_kept_for_the_token_that_led_to_it(enrolled)
     newest = Directory(7, {"b": Node("b", Role.MEMBER, PIN, revoked=True)})
     file = open_file(enrolled)
     file.update_directory(newest)
-    await file.save()
+    await save(file)
     assert open_file(enrolled).directory == open_file(enrolled, TOKEN).directory == newest
     another = encode(Token("a", (Address("192.0.2.1", 4433),), PIN, b"another secret"))
     assert open_file(enrolled, another).directory == Directory()
@@ -85,7 +91,7 @@ async def test_a_busy_cluster_causes_few_writes_and_the_last_is_not_lost(
     enrolled, mock_clock, monkeypatch
 ):
     writes = []
-    monkeypatch.setattr("tunnel.daemon.saved.write_private", lambda _, text: writes.append(text))
+    monkeypatch.setattr("tunnel.io.saved.write_private", lambda _, text: writes.append(text))
     file = open_file(enrolled)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(file.keep_saved)
@@ -116,7 +122,7 @@ async def test_a_reusable_token_takes_the_hosts_name_once(tmp_path, monkeypatch)
     Identity().save(tmp_path / "key")
     file = open_file(tmp_path, token)
     file.update(file.initial)
-    await file.save()
+    await save(file)
     assert json.loads((tmp_path / "enrolment.json").read_text())["enrolment"]["rejoin"] == ""
     monkeypatch.setattr(socket, "gethostname", lambda: "renamed")
     assert open_file(tmp_path, token).initial == Enrolment(

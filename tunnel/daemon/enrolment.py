@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from tunnel.config.agent import AgentSettings
 from tunnel.config.values import parse_name
-from tunnel.daemon.saved import SavedFile
 from tunnel.errors import TunnelError, UsageError
 from tunnel.events import Events
+from tunnel.io.saved import SavedFile
 from tunnel.protocol.directory import Directory
 from tunnel.protocol.enrolment import Enrolment, KnownRelay
 from tunnel.registry import token
@@ -78,10 +78,6 @@ class EnrolmentFile:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._file.keep_saved)
             nursery.start_soon(self._directory_file.keep_saved)
-
-    async def save(self) -> None:
-        await self._file.save()
-        await self._directory_file.save()
 
     def _read_directory(self, events: Events) -> Directory:
         """Another token may be for another registry, whose versions count for nothing here."""

@@ -12,12 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
-from tunnel.daemon.limits import (
-    LOG_BACKLOG_LINES,
-    LOG_FLUSH_SECONDS,
-    LOG_TRACEBACK_CHARACTERS,
-    LOG_VALUE_CHARACTERS,
-)
+from tunnel.daemon import limits
 from tunnel.printable import printable
 
 _BARE = re.compile(r"[\w.:/@\[\]-]+", re.ASCII)
@@ -53,14 +48,14 @@ class LogWriter(logging.Handler):
         logging.getLogger("tunnel").setLevel(level.upper())
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._lines.qsize() >= LOG_BACKLOG_LINES:
+        if self._lines.qsize() >= limits.LOG_BACKLOG_LINES:
             self.dropped += 1
         else:
             self._lines.put(f"{self.format(record)}\n".encode())
 
     def finish(self) -> None:
         self._lines.put(b"")
-        self._thread.join(LOG_FLUSH_SECONDS)
+        self._thread.join(limits.LOG_FLUSH_SECONDS)
 
     def _write(self) -> None:
         while line := self._lines.get():
@@ -89,7 +84,7 @@ def abandon_stalled_stderr() -> None:
     """The error that ends a process is written directly, and must not wait for ever."""
     poller = select.poll()
     poller.register(_STANDARD_ERROR, select.POLLOUT)
-    if not poller.poll(LOG_FLUSH_SECONDS * 1000):
+    if not poller.poll(limits.LOG_FLUSH_SECONDS * 1000):
         os.dup2(os.open(os.devnull, os.O_WRONLY), _STANDARD_ERROR)
 
 
@@ -106,12 +101,13 @@ def _entry(record: logging.LogRecord) -> dict[str, object]:
         entry.setdefault(key, value if is_plain else _shortened(str(value)))
     if record.exc_info:
         lines = traceback.format_exception(*record.exc_info)
-        entry["traceback"] = "".join(map(_shortened, lines))[-LOG_TRACEBACK_CHARACTERS:]
+        entry["traceback"] = "".join(map(_shortened, lines))[-limits.LOG_TRACEBACK_CHARACTERS :]
     return entry
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= LOG_VALUE_CHARACTERS else text[:LOG_VALUE_CHARACTERS] + "..."
+    longest = limits.LOG_VALUE_CHARACTERS
+    return text if len(text) <= longest else text[:longest] + "..."
 
 
 def _quoted(value: str) -> str:

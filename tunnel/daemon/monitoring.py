@@ -9,7 +9,7 @@ import h11
 import trio
 
 from tunnel.address import Address
-from tunnel.daemon.limits import HTTP_CONNECTIONS, HTTP_REQUEST_BYTES, HTTP_SECONDS
+from tunnel.daemon import limits
 from tunnel.daemon.metrics import CONTENT_TYPE, Snapshot
 from tunnel.events import Events
 from tunnel.io.tasks import Tasks
@@ -32,9 +32,9 @@ class Monitoring:
 
     def accept(self, sock: socket.socket, source: Address) -> None:
         # The oldest makes room, so that idle connections cannot fail a liveness probe.
-        if len(self._open) >= HTTP_CONNECTIONS:
+        if len(self._open) >= limits.HTTP_CONNECTIONS:
             self._open.pop(0).cancel()
-        scope = trio.move_on_after(HTTP_SECONDS)
+        scope = trio.move_on_after(limits.HTTP_SECONDS)
         self._open.append(scope)
         self._tasks.start(self._serve, sock, source, scope)
 
@@ -51,11 +51,11 @@ class Monitoring:
             self._open.remove(scope)
 
     async def _exchange(self, stream: trio.SocketStream, source: Address) -> None:
-        http = h11.Connection(h11.SERVER, max_incomplete_event_size=HTTP_REQUEST_BYTES)
+        http = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.HTTP_REQUEST_BYTES)
         method, content_type = b"GET", "text/plain; charset=utf-8"
         try:
             while (request := http.next_event()) is h11.NEED_DATA:
-                room = HTTP_REQUEST_BYTES + 1 - len(http.trailing_data[0])
+                room = limits.HTTP_REQUEST_BYTES + 1 - len(http.trailing_data[0])
                 http.receive_data(await stream.receive_some(room))
         except h11.RemoteProtocolError as error:
             status, body = HTTPStatus(error.error_status_hint), b"bad request\n"

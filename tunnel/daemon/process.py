@@ -20,17 +20,7 @@ from tunnel.admin.state import hold_state
 from tunnel.admin.status import Status
 from tunnel.config.agent import AgentSettings
 from tunnel.config.relay import RelaySettings
-from tunnel.daemon import systemd
-from tunnel.daemon.limits import (
-    BIND_RETRY_SECONDS,
-    BUILT_IN_DRAIN_SECONDS,
-    DRAIN_POLL_SECONDS,
-    DRAIN_SECONDS,
-    FAREWELL_SECONDS,
-    GC_THRESHOLDS,
-    HTTP_SPARE,
-    MAX_DESCRIPTORS,
-)
+from tunnel.daemon import limits, systemd
 from tunnel.daemon.logs import LogWriter, abandon_stalled_stderr, logging_to_stderr
 from tunnel.errors import TunnelError
 from tunnel.events import FOLD_SECONDS, Events
@@ -127,7 +117,7 @@ class _Process(Generic[S]):
             tasks.keep_running(self._reload_when_asked, daemon)
             await self._admin_tried.wait()
             gc.freeze()  # what start-up made lives for ever, so no collection need walk it
-            gc.set_threshold(*GC_THRESHOLDS)
+            gc.set_threshold(*limits.GC_THRESHOLDS)
             systemd.notify("READY=1")
             await self._stop_asked.wait()
             await self._drain(daemon)
@@ -143,7 +133,7 @@ class _Process(Generic[S]):
                 if reported != str(error):
                     self._events.warn(event, f"{error}. It serves without, and keeps trying")
                 reported = str(error)
-            await trio.sleep(BIND_RETRY_SECONDS)
+            await trio.sleep(limits.BIND_RETRY_SECONDS)
 
     async def _administer(self, daemon: Assembly[S]) -> None:
         self._admin_tried.set()  # its waiter runs only after the bind
@@ -177,15 +167,15 @@ class _Process(Generic[S]):
         daemon.stop_accepting()
         switch.refuse_new_flows()
         began = trio.current_time()
-        with trio.move_on_after(DRAIN_SECONDS):
+        with trio.move_on_after(limits.DRAIN_SECONDS):
             while True:
-                await trio.sleep(DRAIN_POLL_SECONDS)
-                late = trio.current_time() - began > BUILT_IN_DRAIN_SECONDS
+                await trio.sleep(limits.DRAIN_POLL_SECONDS)
+                late = trio.current_time() - began > limits.BUILT_IN_DRAIN_SECONDS
                 if all(late and each in BUILT_IN_PORTS for each in switch.open_services()):
                     break
         self._events.info("stopped", "stopping", flows_reset=switch.flow_count)
         switch.reset_flows()
-        await trio.sleep(FAREWELL_SECONDS)
+        await trio.sleep(limits.FAREWELL_SECONDS)
 
     async def _reload_when_asked(self, daemon: Assembly[S]) -> None:
         while True:
@@ -253,14 +243,14 @@ class _Process(Generic[S]):
 
         monitoring = Monitoring(tasks, self._events, snapshot, self._not_ready)
         listener = bind_tcp(address)
-        with closing(
-            Acceptor(self.loop, self._events, listener, monitoring.accept, spare=HTTP_SPARE)
-        ):
+        spare = limits.HTTP_SPARE
+        with closing(Acceptor(self.loop, self._events, listener, monitoring.accept, spare=spare)):
             await trio.sleep_forever()
 
 
 def _raise_descriptor_limit() -> None:
     """Each flow and each virtual port takes a descriptor, and the usual soft limit is 1024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, min(hard, limits.MAX_DESCRIPTORS))
     with suppress(OSError, ValueError):  # a sandbox may forbid it
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_DESCRIPTORS)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

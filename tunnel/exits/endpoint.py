@@ -10,8 +10,7 @@ from msgspec import Struct
 from tunnel.address import Address, UnixAddress, as_dialled, as_ip, of_socket
 from tunnel.exits import limits
 from tunnel.exits.namespace import Kind, Namespace
-from tunnel.io.connect import Connect, Name, family_of, os_error
-from tunnel.io.connect import connect as connect_socket
+from tunnel.io.connect import Connect, Name, connect, family_of, os_error
 from tunnel.io.listening import keep_alive
 from tunnel.io.loop import Loop
 from tunnel.io.resolver import Resolver
@@ -38,14 +37,8 @@ def tcp_endpoint(
     return ServiceEndpoint(Kind(family_of(ip)), (ip, port), local, from_loopback)
 
 
-def unix_endpoint(address: UnixAddress) -> ServiceEndpoint:
-    return ServiceEndpoint(Kind(socket.AF_UNIX), address.path)
-
-
 async def resolve(address: Address) -> list[str]:
     """The IP addresses that a connection to `address` may go to. Raises OSError."""
-    if ip := as_ip(address.host):
-        return [as_dialled(str(ip))]
     found = await trio.socket.getaddrinfo(address.host.encode(), None, type=socket.SOCK_STREAM)
     return _as_dialled(str(entry[4][0]) for entry in found)
 
@@ -79,23 +72,18 @@ def connect_soon(
         Connect(loop, sock, done).start(endpoint.name, limits.DIAL_TIMEOUT)
 
 
-async def connect(namespace: Namespace, endpoint: ServiceEndpoint) -> socket.socket:
-    """A connected non-blocking socket. Raises OSError."""
-    sock = await namespace.new_socket(endpoint.kind)
-    _prepare(sock, endpoint)
-    return await connect_socket(sock, endpoint.name)
-
-
 async def connect_first(
     namespace: Namespace, endpoints: list[ServiceEndpoint]
 ) -> tuple[socket.socket, ServiceEndpoint]:
-    """Try `endpoints` in order. Raises the first one's OSError if all fail."""
+    """A non-blocking socket to the first that accepts. If all fail, raises the first OSError."""
     errors: list[OSError] = []
     for endpoint in endpoints:
         patience = limits.DIAL_TIMEOUT if endpoint is endpoints[-1] else limits.CANDIDATE_TIMEOUT
         try:
             with trio.move_on_after(patience):
-                return await connect(namespace, endpoint), endpoint
+                sock = await namespace.new_socket(endpoint.kind)
+                _prepare(sock, endpoint)
+                return await connect(sock, endpoint.name), endpoint
             errors.append(timed_out())
         except OSError as error:
             if error.errno in BROKE_OFF:

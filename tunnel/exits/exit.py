@@ -24,12 +24,11 @@ from tunnel.exits.endpoint import (
     resolve_or_recall,
     tcp_endpoint,
     timed_out,
-    unix_endpoint,
 )
 from tunnel.exits.guard import Guard
 from tunnel.exits.instance import find_instance, instance_at_hand
 from tunnel.exits.listeners import Hints, explain
-from tunnel.exits.namespace import Namespace, NamespaceError
+from tunnel.exits.namespace import Kind, Namespace, NamespaceError
 from tunnel.io.loop import Loop
 from tunnel.io.own_addresses import LOOPBACK
 from tunnel.io.resolver import Resolver
@@ -172,7 +171,7 @@ class ServiceExit:
     async def _endpoints(self) -> list[ServiceEndpoint]:
         address = self.address
         if isinstance(address, UnixAddress):
-            return [unix_endpoint(address)]
+            return [ServiceEndpoint(Kind(socket.AF_UNIX), address.path)]
         own = await self._namespace.addresses()
         if self.exposed.address:
             hosts = await resolve_or_recall(self._context.resolver, address.host)
@@ -186,7 +185,7 @@ class ServiceExit:
             # that kubeadm, k3s and `tunnel advertise` make all name the loopback address.
             from_loopback = local and self._name == "etcd-peer"
             endpoint = tcp_endpoint(host, address.port, local=local, from_loopback=from_loopback)
-            instance = await find_instance(self._namespace, endpoint) if local else None
+            instance = await find_instance(self._namespace, endpoint)
             if not (instance and instance.is_relay):
                 endpoints.append(endpoint)
                 self._seen_listening |= instance is not None

@@ -2,19 +2,18 @@
 
 import socket
 from collections.abc import Callable
-from pathlib import Path
 
 import trio
 
 from tunnel.config.agent import AgentSettings, Exposed
-from tunnel.errors import TunnelError
 from tunnel.events import Events
 from tunnel.exits import limits, responder
 from tunnel.exits.exit import OUT_OF_DESCRIPTORS, Done, ExitContext, ServiceExit
 from tunnel.exits.namespace import Namespace, NamespaceError, OtherNamespace
-from tunnel.exits.states import read_used, write_used
+from tunnel.exits.states import FILE_NAME, read_used
 from tunnel.io.listening import keep_reserve
 from tunnel.io.loop import Loop
+from tunnel.io.saved import SavedFile
 from tunnel.protocol.directory import DEFAULT_SERVICES, RESPONDER, Role
 from tunnel.protocol.messages import ServiceState
 from tunnel.protocol.reasons import Reason, Refused
@@ -39,7 +38,9 @@ class Exits:
             return
         if self._applied is None:
             self._used = read_used(settings.state)
-            self._watching = self._context.tasks.keep_running(self._watch_states, settings.state)
+            used_file = SavedFile(settings.state / FILE_NAME, self._context.events)
+            self._context.tasks.keep_running(used_file.keep_saved)
+            self._watching = self._context.tasks.keep_running(self._watch_states, used_file)
         self._applied = settings, role
         self._changed.set()
         if settings.netns != self._netns:
@@ -99,7 +100,7 @@ class Exits:
         """The ports of a range come and go, so they have no state."""
         return [each for name, each in self._exits.items() if not name.endswith(f"-{each.port}")]
 
-    async def _watch_states(self, directory: Path) -> None:
+    async def _watch_states(self, used_file: SavedFile) -> None:
         told: dict[str, ServiceState] = {}
         while True:
             self._changed = trio.Event()
@@ -110,7 +111,10 @@ class Exits:
                 self._log_changes(told, states)
                 told = states
                 self.on_states_changed()
-            await self._save_used(directory, told)
+            used = frozenset(name for name, state in told.items() if state != "unused")
+            if told and used != self._used:  # with no services, the role is not known yet
+                self._used = used
+                used_file.set(sorted(used))
             with trio.move_on_after(limits.STATE_INTERVAL):
                 await self._changed.wait()
 
@@ -120,16 +124,6 @@ class Exits:
                 self._context.events.warn("service_down", f"{name} does not answer", service=name)
             elif (old.get(name), state) == ("down", "up"):
                 self._context.events.info("service_up", f"{name} answers again", service=name)
-
-    async def _save_used(self, directory: Path, states: dict[str, ServiceState]) -> None:
-        used = frozenset(name for name, state in states.items() if state != "unused")
-        # With no services, the role is not known yet.
-        if states and used != self._used:
-            try:
-                await trio.to_thread.run_sync(write_used, directory, used)
-                self._used = used
-            except TunnelError as error:
-                self._context.events.warn("services_not_saved", str(error))
 
     def _forget_endpoints(self) -> None:
         for service in self._exits.values():

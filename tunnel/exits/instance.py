@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -40,48 +41,38 @@ def mark_as_relay(listener: socket.socket) -> None:
 
 def instance_at_hand(namespace: Namespace, endpoint: ServiceEndpoint) -> Instance | None:
     """None if nothing listens there, or if that cannot be seen without waiting."""
-    try:
-        return _ask(endpoint, namespace.socket_at_hand(_DIAGNOSTICS))
-    except OSError:
-        return _ask(endpoint, None)
+    with suppress(OSError, struct.error):
+        if isinstance(endpoint.name, str):
+            file = os.stat(endpoint.name)
+            return Instance((file.st_dev, file.st_ino, file.st_ctime_ns))
+        if endpoint.local and (diagnostics := namespace.socket_at_hand(_DIAGNOSTICS)):
+            with diagnostics:  # one that was kept could describe a namespace that is replaced
+                return _ask(diagnostics, endpoint.kind.family, *endpoint.name)
+    return None
 
 
 async def find_instance(namespace: Namespace, endpoint: ServiceEndpoint) -> Instance | None:
     """None if nothing listens there, or if that cannot be seen."""
-    try:
-        return _ask(endpoint, await namespace.new_socket(_DIAGNOSTICS))
-    except (OSError, NamespaceError):
-        return _ask(endpoint, None)
+    if endpoint.local:
+        with suppress(OSError, NamespaceError):
+            await namespace.restock(_DIAGNOSTICS)
+    return instance_at_hand(namespace, endpoint)
 
 
-def _ask(endpoint: ServiceEndpoint, diagnostics: socket.socket | None) -> Instance | None:
-    """Closes `diagnostics`: one that was kept could describe a namespace that is replaced."""
-    try:
-        if isinstance(endpoint.name, str):
-            file = os.stat(endpoint.name)
-            return Instance((file.st_dev, file.st_ino, file.st_ctime_ns))
-        if diagnostics is None or not endpoint.local:
-            return None
-        host, port = endpoint.name
-        family = endpoint.kind.family
-        diagnostics.send(
-            _REQUEST.pack(
-                *(_REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST),
-                *(family, socket.IPPROTO_TCP, 1 << _TCP_LISTEN),
-                *(port.to_bytes(2), socket.inet_pton(family, host), _NO_COOKIE),
-            )
+def _ask(diagnostics: socket.socket, family: int, host: str, port: int) -> Instance | None:
+    diagnostics.send(
+        _REQUEST.pack(
+            *(_REQUEST.size, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST),
+            *(family, socket.IPPROTO_TCP, 1 << _TCP_LISTEN),
+            *(port.to_bytes(2), socket.inet_pton(family, host), _NO_COOKIE),
         )
-        reply = diagnostics.recv(_LONGEST_REPLY)
-        answer, state, cookie = _REPLY.unpack_from(reply)
-        if (answer, state) != (_SOCK_DIAG_BY_FAMILY, _TCP_LISTEN):
-            return None
-        # A cookie is never given twice, not even in another namespace.
-        return Instance((cookie,), _is_marked(reply[_REPLY.size :]))
-    except (OSError, struct.error):
+    )
+    reply = diagnostics.recv(_LONGEST_REPLY)
+    answer, state, cookie = _REPLY.unpack_from(reply)
+    if (answer, state) != (_SOCK_DIAG_BY_FAMILY, _TCP_LISTEN):
         return None
-    finally:
-        if diagnostics:
-            diagnostics.close()
+    # A cookie is never given twice, not even in another namespace.
+    return Instance((cookie,), _is_marked(reply[_REPLY.size :]))
 
 
 def _is_marked(attributes: bytes) -> bool:

@@ -14,6 +14,7 @@ import trio
 
 from tunnel.errors import TunnelError
 from tunnel.exits import limits, namespace_child
+from tunnel.io.connect import os_error
 from tunnel.io.listening import is_reserved, keep_reserve
 from tunnel.io.own_addresses import own_addresses
 
@@ -53,7 +54,7 @@ class Namespace:
 
     async def new_socket(self, kind: Kind) -> socket.socket:
         while (sock := self.socket_at_hand(kind)) is None:
-            await self._restock(kind)
+            await self.restock(kind)
         return sock
 
     async def addresses(self) -> frozenset[str]:
@@ -65,8 +66,8 @@ class Namespace:
     def close(self) -> None:
         pass
 
-    async def _restock(self, kind: Kind) -> None:
-        pass
+    async def restock(self, kind: Kind) -> None:
+        """Wait until a socket of that kind is at hand."""
 
     async def _list_addresses(self) -> list[str]:
         return own_addresses()
@@ -161,9 +162,10 @@ class OtherNamespace(Namespace):
         self._closed = True
         self._leave()
 
-    async def _restock(self, kind: Kind) -> None:
+    async def restock(self, kind: Kind) -> None:
         async with self._turn:
-            if not (self._child and self._child.stock[kind]):
+            child = self._current_child()
+            if not (child and child.stock[kind]):
                 await self._ask(limits.SOCKETS_PER_REQUEST, kind)
 
     async def _list_addresses(self) -> list[str]:
@@ -178,7 +180,7 @@ class OtherNamespace(Namespace):
         try:
             reply = await (self._current_child() or self._enter()).ask(count, kind)
             if reply.errno in (errno.EPERM, errno.EINVAL):
-                raise OSError(reply.errno, os.strerror(reply.errno))
+                raise os_error(reply.errno)
         except trio.ClosedResourceError:
             raise NamespaceError(f"network namespace {self._name} went away") from None
         except OSError as error:
@@ -188,7 +190,7 @@ class OtherNamespace(Namespace):
             self._failure = _explain(self._name, error)
             raise NamespaceError(self._failure) from error
         if reply.errno:
-            raise OSError(reply.errno, os.strerror(reply.errno))
+            raise os_error(reply.errno)
         return reply
 
     def _enter(self) -> _Child:

@@ -1,11 +1,8 @@
 """The file that remembers which services have ever answered, so that a dead one is a fault."""
 
-from collections.abc import Set
 from pathlib import Path
 
 import msgspec
-
-from tunnel.files import write_private
 
 FILE_NAME = "services.json"
 
@@ -16,8 +13,3 @@ def read_used(state: Path) -> frozenset[str]:
         return msgspec.json.decode((state / FILE_NAME).read_bytes(), type=frozenset[str])
     except (OSError, ValueError, msgspec.DecodeError, RecursionError):
         return frozenset()
-
-
-def write_used(state: Path, names: Set[str]) -> None:
-    """Raises TunnelError."""
-    write_private(state / FILE_NAME, msgspec.json.encode(sorted(names)) + b"\n")

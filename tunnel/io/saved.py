@@ -19,11 +19,11 @@ class SavedFile:
     def __init__(self, path: Path, events: Events) -> None:
         self.path = path
         self._events = events
-        self._unsaved: msgspec.Struct | None = None
+        self._unsaved: object = None
         self._changed = trio.Event()
         self._writes = RateLimiter(1 / _PACE_SECONDS, _BURST)
 
-    def set(self, value: msgspec.Struct) -> None:
+    def set(self, value: object) -> None:
         self._unsaved = value
         self._changed.set()
 
@@ -36,12 +36,12 @@ class SavedFile:
                     await self._changed.wait()
                 await trio.sleep(self._writes.delay(trio.current_time()))
                 self._writes.spend(trio.current_time())
-                await self.save()
+                await self._save()
         finally:
             with trio.CancelScope(shield=True):
-                await self.save()
+                await self._save()
 
-    async def save(self) -> None:
+    async def _save(self) -> None:
         if (value := self._unsaved) is None:
             return
         content = msgspec.json.encode(value) + b"\n"
