@@ -14,6 +14,8 @@ from tunnel.protocol.directory import Node, Role
 from tunnel.registry import requests, token
 from tunnel.registry.records import WriterRecord
 from tunnel.registry.reusable import TokenTerms
+from tunnel.registry.sqlite import SqliteStore
+from tunnel.registry.store import StoreUnavailable
 from tunnel.registry.transfer import back_up, restore
 
 
@@ -60,6 +62,37 @@ async def test_a_follower_gets_the_key_and_every_change_and_takes_none(site):
         assert two.directory == last
         await until(lambda: two.store_error)
         assert "cannot follow the relay 203.0.113.1" in two.store_error
+
+
+async def disk_full(*_arguments, **_options):
+    raise StoreUnavailable("the disk is full")
+
+
+async def test_a_copy_that_missed_a_write_is_whole_after_the_next(site, monkeypatch):
+    async with pair(site) as (one, two):
+        await invite(one, "a")
+        await in_step(one, two)
+        with monkeypatch.context() as patch:
+            patch.setattr(SqliteStore, "overwrite", disk_full)
+            await invite(one, "b")
+            await one.release("a")
+            await until(lambda: "the disk is full" in site.warnings())
+            await in_step(one, two)
+        await invite(one, "c")
+        await in_step(one, two)
+        await two.refresh()  # waits for the write to its copy
+    async with follower(site) as two:
+        assert list(two.directory.nodes) == ["b", "c"]
+
+
+async def test_a_rotation_is_registered_once_the_store_is_back(site, monkeypatch):
+    monkeypatch.setattr("tunnel.registry.registry.RETRY_SECONDS", 0.02)
+    async with site.open() as one:
+        with monkeypatch.context() as patch:
+            patch.setattr(SqliteStore, "commit", disk_full)
+            one.set_identity(new := one.replication.identity.successor())
+            await until(lambda: one.store_error)
+        await until(lambda: one.ledger.relays[str(one.own.address)].keys[-1] == new.fingerprint)
 
 
 async def test_a_join_at_a_follower_waits_for_the_writers(site):
