@@ -38,6 +38,17 @@ class HttpEndpoint:
         except (ValueError, ImportError, httpx.InvalidURL) as error:
             raise UsageError("the proxy variables must hold a URL like http://HOST:PORT") from error
 
+    @contextmanager
+    def must_answer(self) -> Iterator[None]:
+        """For a request before the run, whose failure ends the command."""
+        try:
+            with failures_as_one_line():
+                yield
+        except TunnelError as error:
+            raise TunnelError(
+                f"cannot use {self.url} ({error}); check the URL, and --cacert, --cert and --key"
+            ) from error
+
 
 class HttpConnection:
     """Makes one request at a time. `exchange` makes it, and names the operation that it was."""
@@ -49,14 +60,16 @@ class HttpConnection:
         self._exchange = exchange
         self._recorder = recorder
         try:
-            exchange(self._client)
-        except TunnelError as error:
+            with endpoint.must_answer():
+                exchange(self._client)
+        except TunnelError:
             self.close()
-            raise unreachable(endpoint, error) from error
+            raise
 
     def request(self, due: float) -> None:
         try:
-            self._recorder.answered(self._exchange(self._client), due)
+            with failures_as_one_line():
+                self._recorder.answered(self._exchange(self._client), due)
         except TunnelError as error:
             self._recorder.failed(str(error))
 
@@ -79,12 +92,6 @@ def require_success(response: httpx.Response) -> httpx.Response:
         return response
     response.read()
     raise TunnelError(f"HTTP {response.status_code} {response.text[:_QUOTED_BODY]}".strip())
-
-
-def unreachable(endpoint: HttpEndpoint, error: TunnelError) -> TunnelError:
-    return TunnelError(
-        f"cannot use {endpoint.url} ({error}); check the URL, and --cacert, --cert and --key"
-    )
 
 
 def _parse_url(text: str) -> httpx.URL:

@@ -3,11 +3,11 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import click
 import msgspec
@@ -23,16 +23,14 @@ from tunnel.printable import printable
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _number(low: float, high: float, unit: str) -> Callable[[str], float]:
+def _number(low: float, high: float, unit: str, metavar: str) -> Parsed:
     def parse(text: str) -> float:
-        try:
+        with suppress(ValueError):
             if low <= float(text) <= high:
                 return float(text)
-        except ValueError:
-            pass
         raise UsageError(f"{text!r} is not a number of {unit} from {low:g} to {high:,.0f}")
 
-    return parse
+    return Parsed(parse, metavar)
 
 
 def _duration(longest: float) -> Parsed:
@@ -48,7 +46,7 @@ def _duration(longest: float) -> Parsed:
 @click.argument("target")
 @click.option(
     "--rate",
-    type=Parsed(_number(limits.MIN_RATE, limits.MAX_RATE, "requests a second"), "N"),
+    type=_number(limits.MIN_RATE, limits.MAX_RATE, "requests a second", "N"),
     default="100",
     help="Requests a second, over all connections.",
 )
@@ -78,7 +76,7 @@ def _duration(longest: float) -> Parsed:
 @click.option("--compare", metavar="TARGET", help="Then put the same load on a second target.")
 @click.option(
     "--max-p99",
-    type=Parsed(_number(0, limits.MAX_TIMEOUT * 1000, "milliseconds"), "MS"),
+    type=_number(0, limits.MAX_TIMEOUT * 1000, "milliseconds", "MS"),
     help="Exit 1 if TARGET's p99 is over this.",
 )
 @click.option(
@@ -113,13 +111,9 @@ def command(
     max_p99: float | None,
     max_errors: int,
     plot: Path | None,
-    cacert: Path | None,
-    cert: Path | None,
-    key: Path | None,
-    token_file: Path | None,
-    insecure: bool,
     state: Path | None,
     as_json: bool,
+    **credentials: Any,
 ) -> int:
     """Load-test latency to a node, an etcd or a kubelet.
 
@@ -132,7 +126,6 @@ def command(
     from tunnel.bench.report import BenchReport, breaches
 
     load = Load(rate, duration, connections, size, timeout, bulk)
-    credentials = HttpCredentials(cacert, cert, key, token_file, insecure)
     if network:
         enter_cluster_network(state)
     plotting = _plotting(plot) if plot else None
@@ -140,7 +133,7 @@ def command(
     with ExitStack() as cleanup:
         targets: list[BenchTarget] = []
         for name in [target] if compare is None else [target, compare]:
-            targets.append(open_target(name, load, state, credentials, network))
+            targets.append(open_target(name, load, state, HttpCredentials(**credentials), network))
             cleanup.callback(targets[-1].close)
         _stop_on_signals(stop)
         reports: list[BenchReport] = []
