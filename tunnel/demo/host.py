@@ -39,7 +39,7 @@ class Host:
         )
         assert holder.popen.stdout
         if not holder.popen.stdout.readline():
-            raise NamespacesRefused(holder.log().strip())
+            raise NamespacesRefused(holder.log().strip() or f"`unshare` ended with {holder.wait()}")
         return holder.pid
 
     def command(self, *argv: object, memory: int | None = MEMORY_CAP) -> list[str]:
