@@ -115,6 +115,8 @@ def _tls_context(credentials: HttpCredentials) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=credentials.cacert)
     except OSError as error:
         raise UsageError(f"--cacert {credentials.cacert} holds no PEM certificate") from error
+    # etcd's own clients do not ask for the extensions that Python 3.13 began to require.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if credentials.cert:
         try:
             context.load_cert_chain(credentials.cert, credentials.key, password="")
