@@ -141,6 +141,3 @@ def parse_source(text: str) -> Network | None:
 
 def collect_sources(sources: Sequence[Network | None]) -> Allow:
     return Allow(tuple(network for network in sources if network is not None), None in sources)
-
-
-names_loopback = is_loopback

@@ -8,7 +8,7 @@ from math import inf
 
 import psutil
 
-from tunnel.address import is_loopback as is_loopback
+from tunnel.address import is_loopback
 
 LOOPBACK = ("127.0.0.1", "::1")
 # Ours, and those that CNI plugins and container runtimes make. A packet sent to such an address
