@@ -24,6 +24,7 @@ from tunnel.identity import Identity
 from tunnel.protocol.directory import Node, Role
 from tunnel.registry import etcd as etcd_store
 from tunnel.registry import gateway
+from tunnel.registry.reusable import TokenTerms
 from tunnel.registry.store import StoreUnavailable
 from tunnel.registry.transfer import move_to_etcd, move_to_sqlite
 
@@ -202,6 +203,17 @@ async def test_a_relay_that_began_on_sqlite_gives_its_ranges_to_an_empty_store(s
         pass
     async with shared.open(1, node_cidr="10.9.0.0/24") as one, shared.open(2) as two:
         assert one.directory.ranges.nodes == two.directory.ranges.nodes == "10.9.0.0/24"
+
+
+async def test_a_token_is_not_left_behind_in_a_file_that_has_no_nodes(shared):
+    async with shared.open(store=()) as registry:
+        token, _ = await registry.add_token(TokenTerms("worker", 3600))
+    with pytest.raises(UsageError, match="move-registry --to etcd"):
+        async with shared.open():
+            pass
+    await move_to_etcd(shared.settings(), force=False)
+    async with shared.open() as registry:
+        await registry.join("a", key_of("a"), token.secret)
 
 
 async def test_a_lost_key_is_replaced_by_way_of_sqlite(shared, tmp_path):
