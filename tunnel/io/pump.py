@@ -36,6 +36,7 @@ class PumpState(Enum):
 
 _OPEN, _FLOW_OPEN = PumpState.OPEN, FlowState.OPEN
 _MOVING = (PumpState.OPEN, PumpState.HALF_CLOSED)
+_READING, _WRITING = 1, 2
 _DRAINING = (PumpState.SENDING_REST, PumpState.DELIVERING_REST)
 
 
@@ -44,19 +45,17 @@ class Pump:
         "_backlog",
         "_drain",
         "_end",
-        "_is_unix",
         "_loop",
         "_peer",
         "_pumps",
-        "_receive",
+        "_reader",
         "_sock",
         "_watching",
         "on_verdict",
         "state",
     )
     _sock: socket.socket
-    _is_unix: bool
-    _receive: Callable[[int], bytes]
+    _reader: user_socket.Reader
 
     def __init__(self, loop: Loop, pumps: dict[FlowEnd, "Pump"], peer: Peer, end: FlowEnd) -> None:
         """It lists itself in `pumps` until it is closed."""
@@ -67,7 +66,7 @@ class Pump:
         self._peer = peer
         self._end = end
         self._backlog = bytearray()  # what the socket has not taken yet; at most one window
-        self._watching = (False, False)  # for reading, for writing
+        self._watching = 0
         self._drain: _Drain | None = None
         pumps[end] = self
 
@@ -77,21 +76,18 @@ class Pump:
         if self.state is not PumpState.WAITING or end.state is FlowState.CLOSED:
             reset(sock)
             return
-        self._sock, self._receive = sock, sock.recv
-        self._is_unix = sock.family == socket.AF_UNIX
+        self._sock = self._reader = sock
         self._enter(_OPEN)
         if end.is_exit and end.state is _FLOW_OPEN:
             flow.accept()
         try:
-            user_socket.prepare(sock)
-            if self._is_unix:
-                self._receive = user_socket.UnixReader(sock).recv
+            self._reader = user_socket.prepare(sock)
         except OSError as error:
             self._on_error(error)
             return
         if head:
             self._peer.send(end, head, self._loop.now)
-        self._watch(True, False)
+        self._watch(_READING)
         if flow.opening:
             self._read()
             if not flow.outbound.sent and self.state is _OPEN:
@@ -121,7 +117,7 @@ class Pump:
                 return
             flow.answer()
             self._peer.flush(end, self._loop.now)
-            if self._watching != (True, False) or self._backlog or flow.inbound.finished:
+            if self._watching != _READING or self._backlog or flow.inbound.finished:
                 self._review()
         except Exception as error:
             self._peer.fail(end, error, self._loop.now)
@@ -141,10 +137,10 @@ class Pump:
             return
         try:
             if room := end.flow.outbound.room():
-                if data := self._receive(room):
+                if data := self._reader.recv(room):
                     self._peer.send(end, data, self._loop.now)
-                    if self._is_unix:
-                        self._watch(*self._watching)  # for the next edge
+                    if self._reader is not self._sock:
+                        self._watch(self._watching)  # for the next edge
                     return
                 end.flow.finish()
                 self._peer.flush(end, self._loop.now)
@@ -195,20 +191,22 @@ class Pump:
             self._peer.flush(self._end, self._loop.now)
             self._peer.close(self._end, None, self._loop.now)
             self._enter(PumpState.CLOSED)
+        elif self.state is PumpState.HALF_CLOSED and flow.outbound.finished:
+            self._loop.watch(self._sock, None, None)  # it has nothing more to give or to take
         elif self.state in _MOVING and self._end.state is _FLOW_OPEN:
-            wanted = flow.outbound.room() > 0, bool(self._backlog)
+            wanted = _READING * (flow.outbound.room() > 0) | _WRITING * bool(self._backlog)
             if wanted != self._watching:
-                self._watch(*wanted)
+                self._watch(wanted)
 
-    def _watch(self, reading: bool, writing: bool) -> None:
+    def _watch(self, wanted: int) -> None:
         # A socket that is shut both ways reports a hang-up for ever, yet may still get an error.
-        self._watching = reading, writing
+        self._watching = wanted
         self._loop.watch(
             self._sock,
-            self._read if reading else None,
-            self.wake if writing else None,
-            self._on_hangup,
-            edge=self._is_unix or not (reading or writing),
+            self._read if wanted & _READING else None,
+            self.wake if wanted & _WRITING else None,
+            None if wanted else self._on_hangup,
+            edge=self._reader is not self._sock or not wanted,
         )
 
     def _on_hangup(self) -> None:
@@ -248,7 +246,7 @@ class Pump:
                 if self._end.refusal:
                     self._sock.close()
                 else:
-                    user_socket.close_cleanly(self._sock)
+                    user_socket.close_cleanly(self._sock, self._reader)
             self._backlog = bytearray()
             if self.on_verdict:
                 self._give_verdict(self._end.refusal)
@@ -271,7 +269,7 @@ class Pump:
         dry = outbound.finished or self._end.state is not _FLOW_OPEN
         try:
             while not dry and (room := outbound.room()):
-                if data := self._receive(room):
+                if data := self._reader.recv(room):
                     self._peer.send(self._end, data, self._loop.now)
                 dry = not data
         except OSError:

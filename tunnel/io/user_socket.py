@@ -11,17 +11,19 @@ _SIOCOUTQNSD, _SO_PEEK_OFF = 0x894B, 42  # Linux's numbers, which Python lacks
 _TCP = (socket.AF_INET, socket.AF_INET6)
 
 
-def prepare(sock: socket.socket) -> None:
+def prepare(sock: socket.socket) -> "Reader":
     """Until a clean close, whatever ends this process shows as a reset."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_RESET)
-    if sock.family in _TCP:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sock.family == socket.AF_UNIX:
+        return UnixReader(sock)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
 
 
-def close_cleanly(sock: socket.socket) -> None:
+def close_cleanly(sock: socket.socket, reader: "Reader") -> None:
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, LINGER_CLEAN)
-        if sock.family == socket.AF_UNIX:
+        if reader is not sock:
             sock.recv(1)  # what UnixReader left
     sock.close()
 
@@ -49,3 +51,6 @@ class UnixReader:
                 self._sock.recv(done)
             self._left = 1
         return data
+
+
+Reader = socket.socket | UnixReader
