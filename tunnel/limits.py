@@ -44,6 +44,7 @@ MAX_LANES = 8
 MAX_CONNECTIONS = 32  # of one link: its lanes, and dials that crossed
 MAX_QUIC_CONNECTIONS = 4  # among them; each can hold a partial frame on every stream
 LANE_IDLE = 30.0
+LATE_FRAMES_WAIT = 0.002  # at most; a quick answer to what went before them is back by then
 QUEUE_CAP = 32 * MIB  # two full windows; past it DATA is dropped, and sent again later
 PACKET_QUEUE = 256 * KIB  # on one connection; past it packets are dropped, as by a router
 QUIC_UNCONFIRMED = 16 * MIB  # the most that aioquic is given to keep for sending again
@@ -65,7 +66,6 @@ MAX_PARTIAL_AGE = 1.0
 MAX_COPIED = 1000  # bytes of a frame: it fits one packet, and is no bulk
 COPIED_FRAMES_PER_SECOND = 100  # a flow that sends more is no heartbeat
 COPIES_PER_SECOND, COPY_BURST = 250, 50  # on one link; under 1 Mbit/s of heartbeats
-QUIC_COPY_AFTER = 0.002  # behind the one over TLS, whose answer it would otherwise hold up
 MOST_COPY_DELAY = 0.15  # a second path that is slower by more would save nothing over a failover
 
 # Sealing

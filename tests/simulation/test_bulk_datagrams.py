@@ -22,7 +22,7 @@ def finish(cluster, talk):
     took = cluster.clock.now - talk.began
     links = [link for each in cluster.daemons for link in each.core.links.values()]
     connections = [connection for link in links for connection in link.connections]
-    assert cluster.clock.run_until(lambda: not any(each.backlog for each in connections), 1)
+    assert cluster.clock.run_until(lambda: not any(each.held for each in connections), 1)
     return took
 
 

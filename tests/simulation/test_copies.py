@@ -3,7 +3,7 @@
 import pytest
 
 from tests.simulation.cluster import Cluster, Conversation
-from tunnel.limits import COPIES_PER_SECOND, QUIC_COPY_AFTER
+from tunnel.limits import COPIES_PER_SECOND, LATE_FRAMES_WAIT
 
 
 def one_relay(delay=0.02):
@@ -31,10 +31,37 @@ def test_the_copy_over_tls_has_the_line_to_itself_and_the_one_over_quic_follows(
     assert cluster.clock.run_until(lambda: talk.client.sent == 20 * 64, 5)
     (link,) = (each for each in relay.core.links.values() if each.incarnation == a.core.incarnation)
     before = link.quic.liveness.bytes_sent
-    cluster.clock.wait(QUIC_COPY_AFTER / 2)
+    cluster.clock.wait(LATE_FRAMES_WAIT / 2)
     assert link.quic.liveness.bytes_sent == before
-    cluster.clock.wait(QUIC_COPY_AFTER)
+    cluster.clock.wait(LATE_FRAMES_WAIT)
     assert link.quic.liveness.bytes_sent > before + 64
+
+
+@pytest.mark.parametrize("lossy", ["quic", "tls"])
+def test_loss_on_one_pipe_delays_no_close(lossy):
+    cluster, relay, a, _ = one_relay()
+    talk = Conversation(cluster, relay, a, [64] * 10, [], 0.1)
+    assert cluster.clock.run_until(lambda: talk.client.sent == 640 - 64, 5)
+    cluster.clock.wait(0.05)
+    cluster.line(a, relay).blocks[lossy] = 1
+    assert cluster.clock.run_until(lambda: talk.server.at_end, 0.05 + 0.02 + 2 * LATE_FRAMES_WAIT)
+
+
+@pytest.mark.parametrize("between_agents", [False, True])
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_flows_last_ack_leaves_late_but_even_if_its_process_stops(between_agents, stops):
+    cluster, relay, a, b = one_relay()
+    entrance = b if between_agents else relay
+    talk = Conversation(cluster, entrance, a, [64], [64, 64], 0.5)
+    assert cluster.clock.run_until(lambda: talk.client.outcome, 5)
+    line = cluster.line(entrance, relay if between_agents else a)
+    before = line.carried.total()
+    cluster.clock.wait(LATE_FRAMES_WAIT / 2)
+    assert line.carried.total() == before
+    if stops:
+        entrance.switch.close()
+    assert cluster.clock.run_until(lambda: not a.switch.flow_count, 0.05)
+    assert not any(event == "flow_reset" for event, _ in a.events.counts)
 
 
 @pytest.mark.parametrize(

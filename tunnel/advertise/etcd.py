@@ -254,7 +254,7 @@ def _change_urls(member: MemberConfig, flags: Sequence[str], hosts: Sequence[str
 
 
 def _local_client(member: MemberConfig) -> steps.Etcdctl:
-    return steps.Etcdctl(member.local_client_urls(), member.key_pair)
+    return steps.Etcdctl(member.listen_urls(CLIENT)[:1], member.key_pair)
 
 
 def _check_health(member: MemberConfig) -> Step:

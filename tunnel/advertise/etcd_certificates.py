@@ -30,14 +30,11 @@ def make_authority() -> Step:
 
 def issue(name: str, hosts: Sequence[str], *, beside_authority: bool = False) -> list[Step]:
     """A certificate for a server at `hosts`, or with none for a client."""
-    sign = _sign(name, shlex.quote(alt_names(hosts)) if hosts else "")
+    names = ",".join(f"IP:{host}" if as_ip(host) else f"DNS:{host}" for host in hosts)
+    sign = _sign(name, names and shlex.quote(names))
     if beside_authority:
         return [Step("certificate", f"On {name}: make its certificate.", chained(_ask(name), sign))]
     return _across_machines(name, sign)
-
-
-def alt_names(hosts: Sequence[str]) -> str:
-    return ",".join(f"IP:{host}" if as_ip(host) else f"DNS:{host}" for host in hosts)
 
 
 def renew(name: str) -> list[Step]:

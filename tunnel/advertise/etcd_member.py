@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tunnel.address import WILDCARDS, Address
+from tunnel.address import Address
 from tunnel.admin.status import Status
 from tunnel.advertise import etcd_certificates as certificates
 from tunnel.advertise.cluster import proxies_of
@@ -50,17 +50,12 @@ class MemberConfig:
     def listen_urls(self, service: str, *, on_lan: bool = False) -> tuple[str, ...]:
         return self._as_urls(self._listening(service, on_lan))
 
-    def local_client_urls(self) -> tuple[str, ...]:
-        """Where its own host dials it. No certificate names a wildcard."""
-        own = self._listening(CLIENT, False)[0]
-        return self._as_urls([Address(LOOPBACK, own.port) if own.host in WILDCARDS else own])
-
     def certificate_hosts(self, *more: str) -> tuple[str, ...]:
         addresses = advertised(self.directory, self.node, PEER, self.way)
         addresses += self._listening(PEER, True) + self._listening(CLIENT, True)
         # Peers arrive from loopback, and etcd checks their source against their certificate.
         hosts = dict.fromkeys([*(a.host for a in addresses), *self.node.node_ips, *more, LOOPBACK])
-        return tuple(host for host in hosts if host not in WILDCARDS)
+        return tuple(host for host in hosts if host not in ("0.0.0.0", "::"))
 
     def identity_flags(self, cluster: Sequence[Node]) -> tuple[str, ...]:
         entries = [f"{each.name}={url}" for each in cluster for url in self.urls(PEER, each)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tunnel.address import WILDCARDS, Address, as_ip, parse_address
+from tunnel.address import Address, as_ip, parse_address
 from tunnel.admin.status import Status
 from tunnel.advertise.cluster import node_address, private_ip
 from tunnel.errors import UsageError
@@ -37,7 +37,7 @@ def listening(status: Status, node: Node, service: str, more_ips: Iterable[str])
                 f"etcd listens on an IP address and a port, but the agent exposes {service} at "
                 f"{given}; change its --expose"
             )
-        if first.host in WILDCARDS:
+        if first.host in ("0.0.0.0", "::"):
             return [first]
     return list(dict.fromkeys([first, *(Address(ip, first.port) for ip in more_ips)]))
 

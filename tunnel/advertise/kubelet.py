@@ -48,9 +48,13 @@ def advise(status: Status, directory: Directory, name: str, via: str | None) -> 
     return Recipe(summary=f"The kubelet on {name}.", flags=flags, notes=tuple(notes))
 
 
-def node_ip_flags(node: Node) -> tuple[str, ...]:
-    """With the first address of each family: a kubelet takes no more."""
+def kubelet_ips(node: Node) -> list[str]:
+    """The first address of each family: a kubelet takes no more."""
     first_of_family: dict[int, str] = {}
     for ip in filter(None, map(as_ip, node.node_ips)):
         first_of_family.setdefault(ip.version, str(ip))
-    return (f"--node-ip={','.join(first_of_family.values())}",) if node.node_ips else ()
+    return list(first_of_family.values())
+
+
+def node_ip_flags(node: Node) -> tuple[str, ...]:
+    return (f"--node-ip={','.join(kubelet_ips(node))}",) if node.node_ips else ()

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 import httpx
 import msgspec
 
-from tunnel.bench.http import HttpConnection, HttpEndpoint, failures_as_one_line, require_success
+from tunnel.bench.http import (
+    HttpConnection,
+    HttpEndpoint,
+    failures_as_one_line,
+    require_success,
+    unreachable,
+)
 from tunnel.bench.limits import ETCD_PUT_OVERHEAD, MAX_ETCD_HISTORY
 from tunnel.bench.recorder import Recorder
 from tunnel.bench.target import Load
@@ -21,8 +27,13 @@ _MAX_LEASE_ID = 2**63 - 1
 
 
 def is_etcd(endpoint: HttpEndpoint) -> bool:
-    with endpoint.client() as client, endpoint.must_answer():
-        return b"etcdserver" in client.get("/version").content
+    try:
+        with endpoint.client() as client, failures_as_one_line():
+            return b"etcdserver" in client.get("/version").content
+    except UsageError:
+        raise
+    except TunnelError as error:
+        raise unreachable(endpoint, error) from error
 
 
 class EtcdTarget:
@@ -46,8 +57,11 @@ class EtcdTarget:
         self._connection_numbers = itertools.count()
         # Twice the run, because a second target waits for the first.
         self._lifetime = math.ceil(2 * (load.duration + load.timeout)) + _LEASE_MARGIN
-        with endpoint.client() as client, endpoint.must_answer():
-            _call(client, "lease/grant", ID=str(self._lease), TTL=self._lifetime)
+        try:
+            with endpoint.client() as client:
+                _call(client, "lease/grant", ID=str(self._lease), TTL=self._lifetime)
+        except TunnelError as error:
+            raise unreachable(endpoint, error) from error
 
     def connect(self, recorder: Recorder) -> HttpConnection:
         number = next(self._connection_numbers)
@@ -65,7 +79,7 @@ class EtcdTarget:
 
     def close(self) -> None:
         try:
-            with self._endpoint.client() as client, failures_as_one_line():
+            with self._endpoint.client() as client:
                 _call(client, "kv/lease/revoke", ID=str(self._lease))
         except TunnelError as error:
             raise TunnelError(
@@ -84,4 +98,5 @@ class EtcdTarget:
 
 def _call(client: httpx.Client, method: str, **fields: bytes | str | int) -> None:
     # msgspec writes bytes as base64, which is what the gateway wants.
-    require_success(client.post(f"/v3/{method}", content=msgspec.json.encode(fields)))
+    with failures_as_one_line():
+        require_success(client.post(f"/v3/{method}", content=msgspec.json.encode(fields)))

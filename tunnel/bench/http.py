@@ -7,9 +7,9 @@ from pathlib import Path
 
 import httpx
 
-from tunnel.address import is_loopback
 from tunnel.bench.recorder import Recorder
 from tunnel.bench.target import HttpCredentials
+from tunnel.config.endpoints import names_loopback
 from tunnel.errors import TunnelError, UsageError
 
 _QUOTED_BODY = 120  # characters of an error's body: enough for etcd's and the kubelet's messages
@@ -33,21 +33,10 @@ class HttpEndpoint:
                 verify=self._tls,
                 timeout=self._timeout,
                 limits=httpx.Limits(keepalive_expiry=None),
-                trust_env=not is_loopback(self.url.host),  # like etcd, for HTTPS_PROXY
+                trust_env=not names_loopback(self.url.host),  # like etcd, for HTTPS_PROXY
             )
         except (ValueError, ImportError, httpx.InvalidURL) as error:
             raise UsageError("the proxy variables must hold a URL like http://HOST:PORT") from error
-
-    @contextmanager
-    def must_answer(self) -> Iterator[None]:
-        """For a request before the run, whose failure ends the command."""
-        try:
-            with failures_as_one_line():
-                yield
-        except TunnelError as error:
-            raise TunnelError(
-                f"cannot use {self.url} ({error}); check the URL, and --cacert, --cert and --key"
-            ) from error
 
 
 class HttpConnection:
@@ -60,16 +49,14 @@ class HttpConnection:
         self._exchange = exchange
         self._recorder = recorder
         try:
-            with endpoint.must_answer():
-                exchange(self._client)
-        except TunnelError:
+            exchange(self._client)
+        except TunnelError as error:
             self.close()
-            raise
+            raise unreachable(endpoint, error) from error
 
     def request(self, due: float) -> None:
         try:
-            with failures_as_one_line():
-                self._recorder.answered(self._exchange(self._client), due)
+            self._recorder.answered(self._exchange(self._client), due)
         except TunnelError as error:
             self._recorder.failed(str(error))
 
@@ -94,6 +81,12 @@ def require_success(response: httpx.Response) -> httpx.Response:
     raise TunnelError(f"HTTP {response.status_code} {response.text[:_QUOTED_BODY]}".strip())
 
 
+def unreachable(endpoint: HttpEndpoint, error: TunnelError) -> TunnelError:
+    return TunnelError(
+        f"cannot use {endpoint.url} ({error}); check the URL, and --cacert, --cert and --key"
+    )
+
+
 def _parse_url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
@@ -115,8 +108,6 @@ def _tls_context(credentials: HttpCredentials) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=credentials.cacert)
     except OSError as error:
         raise UsageError(f"--cacert {credentials.cacert} holds no PEM certificate") from error
-    # etcd's own clients do not ask for the extensions that Python 3.13 began to require.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if credentials.cert:
         try:
             context.load_cert_chain(credentials.cert, credentials.key, password="")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import httpx
 
-from tunnel.bench.http import HttpConnection, HttpEndpoint, require_success
+from tunnel.bench.http import HttpConnection, HttpEndpoint, failures_as_one_line, require_success
 from tunnel.bench.recorder import Recorder
 from tunnel.bench.target import Load
 from tunnel.errors import UsageError
@@ -33,5 +33,6 @@ class KubeletTarget:
 
 
 def _check_health(client: httpx.Client) -> str:
-    require_success(client.get("/healthz"))
+    with failures_as_one_line():
+        require_success(client.get("/healthz"))
     return "healthz"

@@ -57,10 +57,7 @@ class NodeTarget:
 
 
 class _EchoConnection:
-    """Sends without waiting for earlier answers, and dials again after a failure.
-
-    A thread for each socket matches its echoes to the requests in order.
-    """
+    """Sends without waiting for earlier answers, and dials again after a failure."""
 
     def __init__(
         self, dial: Callable[[], socket.socket], payload: bytes, recorder: Recorder
@@ -68,16 +65,35 @@ class _EchoConnection:
         self._dial = dial
         self._payload = payload
         self._recorder = recorder
-        self._open()
+        self._flow = _EchoFlow(dial(), payload, recorder)
 
     def request(self, due: float) -> None:
-        if self._failure:
-            self.close()
+        if self._flow.failure:
+            self._flow.close()
             try:
-                self._open()
+                self._flow = _EchoFlow(self._dial(), self._payload, self._recorder)
             except TunnelError as error:
                 self._recorder.failed(str(error))
                 return
+        self._flow.send(due)
+
+    def close(self) -> None:
+        self._flow.close()
+
+
+class _EchoFlow:
+    """One socket, and the thread that matches its echoes to the requests in order."""
+
+    def __init__(self, sock: socket.socket, payload: bytes, recorder: Recorder) -> None:
+        self.failure: str | None = None
+        self._sock = sock
+        self._payload = payload
+        self._recorder = recorder
+        self._awaited: queue.SimpleQueue[float | None] = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def send(self, due: float) -> None:
         self._awaited.put(due)
         try:
             self._sock.sendall(self._payload)
@@ -89,26 +105,19 @@ class _EchoConnection:
         self._reader.join()
         self._sock.close()
 
-    def _open(self) -> None:
-        self._sock = self._dial()
-        self._failure = ""
-        self._awaited: queue.SimpleQueue[float | None] = queue.SimpleQueue()
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
     def _read(self) -> None:
         while (due := self._awaited.get()) is not None:
             try:
-                if not self._failure:
+                if not self.failure:
                     _expect(self._sock, self._payload)
                     self._recorder.answered("echo", due)
                     continue
             except OSError as error:
                 self._fail(error)
-            self._recorder.failed(self._failure)
+            self._recorder.failed(str(self.failure))
 
     def _fail(self, error: OSError) -> None:
-        self._failure = self._failure or describe(error)
+        self.failure = self.failure or describe(error)
         _shut_down(self._sock)
 
 

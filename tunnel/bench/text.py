@@ -18,10 +18,16 @@ def table(reports: Sequence[BenchReport]) -> str:
         first, second = (msgspec.to_builtins(report.latency_ms) for report in reports)
         ratios = {name: f"{first[name] / second[name]:.2f}" for name in _PERCENTILES}
         columns.append({"target": "ratio", **ratios})
-    labels = dict.fromkeys(label for column in columns for label in column)
-    rows = [[label, *(column.get(label, "") for column in columns)] for label in labels]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    labels = list(dict.fromkeys(label for column in columns for label in column))
+    columns.insert(0, {label: label for label in labels})
+    widths = [max(map(len, column.values())) for column in columns]
+    lines = [
+        "   ".join(
+            column.get(label, "").ljust(width)
+            for column, width in zip(columns, widths, strict=True)
+        ).rstrip()
+        for label in labels
+    ]
     causes = [
         f"{count} failed at {report.target}: {cause}"
         for report in reports

@@ -3,11 +3,11 @@
 import signal
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import click
 import msgspec
@@ -23,14 +23,16 @@ from tunnel.printable import printable
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _number(low: float, high: float, unit: str, metavar: str) -> Parsed:
+def _number(low: float, high: float, unit: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        with suppress(ValueError):
+        try:
             if low <= float(text) <= high:
                 return float(text)
+        except ValueError:
+            pass
         raise UsageError(f"{text!r} is not a number of {unit} from {low:g} to {high:,.0f}")
 
-    return Parsed(parse, metavar)
+    return parse
 
 
 def _duration(longest: float) -> Parsed:
@@ -46,7 +48,7 @@ def _duration(longest: float) -> Parsed:
 @click.argument("target")
 @click.option(
     "--rate",
-    type=_number(limits.MIN_RATE, limits.MAX_RATE, "requests a second", "N"),
+    type=Parsed(_number(limits.MIN_RATE, limits.MAX_RATE, "requests a second"), "N"),
     default="100",
     help="Requests a second, over all connections.",
 )
@@ -76,7 +78,7 @@ def _duration(longest: float) -> Parsed:
 @click.option("--compare", metavar="TARGET", help="Then put the same load on a second target.")
 @click.option(
     "--max-p99",
-    type=_number(0, limits.MAX_TIMEOUT * 1000, "milliseconds", "MS"),
+    type=Parsed(_number(0, limits.MAX_TIMEOUT * 1000, "milliseconds"), "MS"),
     help="Exit 1 if TARGET's p99 is over this.",
 )
 @click.option(
@@ -111,9 +113,13 @@ def command(
     max_p99: float | None,
     max_errors: int,
     plot: Path | None,
+    cacert: Path | None,
+    cert: Path | None,
+    key: Path | None,
+    token_file: Path | None,
+    insecure: bool,
     state: Path | None,
     as_json: bool,
-    **credentials: Any,
 ) -> int:
     """Load-test latency to a node, an etcd or a kubelet.
 
@@ -126,6 +132,7 @@ def command(
     from tunnel.bench.report import BenchReport, breaches
 
     load = Load(rate, duration, connections, size, timeout, bulk)
+    credentials = HttpCredentials(cacert, cert, key, token_file, insecure)
     if network:
         enter_cluster_network(state)
     plotting = _plotting(plot) if plot else None
@@ -133,7 +140,7 @@ def command(
     with ExitStack() as cleanup:
         targets: list[BenchTarget] = []
         for name in [target] if compare is None else [target, compare]:
-            targets.append(open_target(name, load, state, HttpCredentials(**credentials), network))
+            targets.append(open_target(name, load, state, credentials, network))
             cleanup.callback(targets[-1].close)
         _stop_on_signals(stop)
         reports: list[BenchReport] = []

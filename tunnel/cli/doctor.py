@@ -20,7 +20,7 @@ from tunnel.doctor.agent import check_agent
 from tunnel.doctor.context import AgentContext, RunningProcess
 from tunnel.doctor.device import check_device
 from tunnel.doctor.finding import Check, Finding, failed
-from tunnel.doctor.relay import check_relay
+from tunnel.doctor.relay import RelayChecks
 from tunnel.doctor.text import render
 from tunnel.errors import TunnelError, UsageError
 from tunnel.events import Events
@@ -48,7 +48,7 @@ def command(state: Path | None, config: Path | None, join: str | None, as_json: 
         state = settings.state
     state = state or (find_state(kind) if kind else find_state("agent", "relay"))
     try:
-        findings = _examine(state, kind, config, join)
+        findings = _examine(state, config, join)
     except UsageError:
         raise
     except TunnelError as error:
@@ -57,14 +57,16 @@ def command(state: Path | None, config: Path | None, join: str | None, as_json: 
     return int(failed(findings))
 
 
-def _examine(state: Path, kind: str | None, config: Path | None, join: str | None) -> list[Finding]:
+def _examine(state: Path, config: Path | None, join: str | None) -> list[Finding]:
     running = _running(state)
     loop = Loop()
     if running and running.status.relay:
         if join:
             raise UsageError(f"{running.state} is a relay's; use --join on the node that will join")
-        return loop.run(partial(check_relay, loop, running, running.status.relay))
-    if not running and (kind == "relay" or (state / sqlite.FILE_NAME).exists()):
+        return loop.run(partial(RelayChecks(running, running.status.relay).run, loop))
+    if not running and (
+        (state / sqlite.FILE_NAME).exists() or (config and kind_of(config) == "relay")
+    ):
         fix = "start it with `tunnel relay`; if it has exited, its log's last line says why"
         return [Check("process", "relay").fail(f"no relay is running in {state}", fix)]
     flags = {"state": [str(state)], "join": [join] if join else []}

@@ -1,17 +1,19 @@
 """A pretend machine: network, mount and host-name namespaces that one idle process holds."""
 
+import ctypes
+import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from tunnel.demo.processes import PATIENCE_SECONDS, Process, ProcessGroup
 from tunnel.errors import TunnelError
-from tunnel.exits.namespace_child import join
 
 MEMORY_CAP = 2 << 30  # bytes of data per process; a runaway fails by itself, not the machine
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class NamespacesRefused(TunnelError):
@@ -39,7 +41,7 @@ class Host:
         )
         assert holder.popen.stdout
         if not holder.popen.stdout.readline():
-            raise NamespacesRefused(holder.log().strip() or f"`unshare` ended with {holder.wait()}")
+            raise NamespacesRefused(holder.log().strip())
         return holder.pid
 
     def command(self, *argv: object, memory: int | None = MEMORY_CAP) -> list[str]:
@@ -53,12 +55,20 @@ class Host:
         self,
         *argv: object,
         name: str = "",
+        env: Mapping[str, str] | None = None,
         memory: int | None = MEMORY_CAP,
-        **options: Any,
+        stdin: int = subprocess.DEVNULL,
+        stdout: int | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> Process:
-        """`options` are those of `ProcessGroup.start`."""
-        label = f"{name or Path(str(argv[0])).name} on {self.name}"
-        return self.group.start(label, self.command(*argv, memory=memory), **options)
+        return self.group.start(
+            f"{name or Path(str(argv[0])).name} on {self.name}",
+            self.command(*argv, memory=memory),
+            env=env,
+            stdin=stdin,
+            stdout=stdout,
+            pass_fds=pass_fds,
+        )
 
     def run(
         self,
@@ -91,8 +101,13 @@ class Host:
             yield
             return
         with open("/proc/thread-self/ns/net") as home, open(f"/proc/{self.pid}/ns/net") as there:
-            join(there.fileno())
+            _enter(there.fileno())
             try:
                 yield
             finally:
-                join(home.fileno())
+                _enter(home.fileno())
+
+
+def _enter(namespace: int) -> None:
+    if _libc.setns(namespace, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

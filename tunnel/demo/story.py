@@ -14,7 +14,6 @@ import msgspec
 from msgspec import Struct
 
 from tunnel.address import Address
-from tunnel.admin.table import milliseconds, table
 from tunnel.advertise.etcd import Runbook
 from tunnel.demo.daemons import Agent, Relay
 from tunnel.demo.etcd import Member
@@ -48,15 +47,6 @@ class Report(Struct, frozen=True):
     service: str  # etcd or echo
     nodes: list[NodeOutcome]
     outcome: Outcome
-
-    def text(self) -> str:
-        rows = []
-        for node in self.nodes:
-            addresses = (node.private_address, node.public_address, node.virtual_address)
-            rows.append((node.name, *addresses, node.transport, milliseconds(node.rtt_ms)))
-        nodes = table(("node", "private", "public", "virtual address", "link", "round trip"), rows)
-        medians = (f"median {request}: {ms} ms" for request, ms in self.outcome.median_ms.items())
-        return "\n".join(["", nodes, "", *medians])
 
 
 def run_demo(say: Say, *, loopback: bool) -> Report:

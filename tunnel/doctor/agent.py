@@ -143,12 +143,10 @@ async def _check_services(loop: Loop, agent: AgentContext) -> list[Finding]:
                 partial(check_packets, agent, namespace),
             )
             findings += [each for part in parts for each in part]
-        except* NamespaceError as group:
-            error: Exception = group
-            while isinstance(error, ExceptionGroup):  # one for each level of checks run together
-                error = error.exceptions[0]
-            check = Check("netns", netns or "")
-            findings = [check.fail(str(error), "correct --netns on the agent")]
+        except NamespaceError as error:
+            findings = [
+                Check("netns", netns or "").fail(str(error), "correct --netns on the agent")
+            ]
         finally:
             namespace.close()
             nursery.cancel_scope.cancel()

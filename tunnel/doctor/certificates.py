@@ -8,7 +8,6 @@ import trio
 from cryptography import x509
 
 from tunnel.address import Address, as_ip
-from tunnel.advertise.etcd_certificates import alt_names
 from tunnel.doctor import limits
 from tunnel.doctor.context import ETCD
 from tunnel.doctor.finding import Check, Finding
@@ -50,7 +49,7 @@ def check_hosts(
     which = "which it advertises" if certain else "which matters if its clients dial that"
     return check.fault(
         f"its certificate does not name {', '.join(missing)}, {which}; {_listed(names)}",
-        f"add {alt_names(missing)} to its subjectAltName; {_advice(node)}",
+        f"add {_as_sans(missing)} to its subjectAltName; {_advice(node)}",
         fatal=certain,
     )
 
@@ -72,7 +71,7 @@ async def check_source(node: str, certificate: x509.Certificate, source: str) ->
     return check.fail(
         f"its certificate does not name {source}, from which the agent dials etcd, "
         f"so etcd rejects {node} as a peer; {_listed(names)}",
-        f"add {alt_names([source])} to its subjectAltName; {_advice(node)}",
+        f"add {_as_sans([source])} to its subjectAltName; {_advice(node)}",
     )
 
 
@@ -100,6 +99,10 @@ def covers(names: Sequence[str], host: str) -> bool:
 
 def _listed(names: Sequence[str]) -> str:
     return f"it has {', '.join(names) or 'no subjectAltName'}"
+
+
+def _as_sans(hosts: Sequence[str]) -> str:
+    return ",".join(f"{'IP' if as_ip(host) else 'DNS'}:{host}" for host in hosts)
 
 
 def _advice(node: str) -> str:

@@ -72,7 +72,8 @@ class AgentContext(Struct, frozen=True):
 
     @property
     def node(self) -> Node | None:
-        return self.directory.nodes.get(self.name) if self.running else None
+        running = self.running
+        return running.directory.nodes.get(running.status.name) if running else None
 
     @property
     def linked(self) -> RunningProcess | None:
@@ -82,8 +83,8 @@ class AgentContext(Struct, frozen=True):
     def etcd_addresses(self, service: str, *ways: str) -> list[Address]:
         """What `tunnel advertise` gives this node's etcd by any of those ways."""
         addresses: list[Address] = []
-        if self.node and service in ETCD:
+        if self.running and self.node and service in ETCD:
             for way in ways:
                 with suppress(UsageError):
-                    addresses += advertised(self.directory, self.node, service, way)
+                    addresses += advertised(self.running.directory, self.node, service, way)
         return addresses

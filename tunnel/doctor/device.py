@@ -1,11 +1,11 @@
 """Checks what the cluster network needs of this host: device, routes, kernel settings, firewall."""
 
-import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from ipaddress import IPv4Address
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from tunnel.admin.status import AgentDetails
@@ -18,6 +18,10 @@ from tunnel.network.limits import DEVICE, MTU
 from tunnel.network.plan import Plan, load_plan
 
 _RP_FILTER = {0: "off", 1: "strict", 2: "loose"}
+
+
+class _RouteLookup(msgspec.Struct):
+    dev: str
 
 
 def check_device(state: Path, details: AgentDetails) -> list[Finding]:
@@ -108,9 +112,10 @@ def _device_for(destination: IPv4Address, source: IPv4Address, *arrival: str) ->
     """Where the kernel would send such a packet; None if it would drop it."""
     packet = (str(destination), "from", str(source), *arrival)
     try:
-        return str(json.loads(host.run("ip", "-json", "route", "get", *packet))[0]["dev"])
+        text = host.run("ip", "-json", "route", "get", *packet)
     except TunnelError:
         return None
+    return msgspec.json.decode(text, type=list[_RouteLookup])[0].dev
 
 
 def _setting(device: str, name: str) -> int:

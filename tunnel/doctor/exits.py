@@ -2,16 +2,17 @@
 
 import errno
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 import psutil
 import trio
 from msgspec import Struct
 
-from tunnel.address import Address, UnixAddress, as_dialled, is_loopback, of_socket, parse_address
+from tunnel.address import Address, UnixAddress, as_dialled, of_socket, parse_address
 from tunnel.admin.status import AgentDetails
 from tunnel.config.agent import Exposed
-from tunnel.config.endpoints import parse_socket
+from tunnel.config.endpoints import names_loopback, parse_socket
 from tunnel.doctor import limits
 from tunnel.doctor.context import ETCD, WAYS, AgentContext
 from tunnel.doctor.etcd_flags import read_flags
@@ -24,7 +25,7 @@ from tunnel.exits.exit import ExitContext, ServiceExit
 from tunnel.exits.listeners import ListeningSocket, find_listeners
 from tunnel.exits.namespace import Namespace
 from tunnel.exits.states import read_used
-from tunnel.io.own_addresses import own_addresses
+from tunnel.io.own_addresses import is_loopback, own_addresses
 from tunnel.protocol.directory import BUILT_IN_PORTS, DEFAULT_SERVICES, Role
 
 _USUAL_PROGRAMS = ("etcd", "kubelet", "kube-apiserver", "k3s")
@@ -82,18 +83,18 @@ class ExitChecks:
             return LocalService(service, str(exposed.address), None, None, reply)
         address, source = map(of_socket, ends)
         covering = (address.host, "0.0.0.0", "::")
-        listeners = await self._listeners(address, set())
+        listeners = await self._listeners(address, set)
         listener = next((each for each in listeners if each.address.host in covering), None)
         return LocalService(service, str(address), source.host, listener, reply)
 
     async def _listeners(
-        self, address: Address | UnixAddress, suspects: set[int] | None
+        self, address: Address | UnixAddress, suspects: Callable[[], set[int] | None]
     ) -> list[ListeningSocket]:
         """Those on its port, here and in the other namespaces that hold one of `suspects`."""
         if not (isinstance(address, Address) and await is_local(address.host, self._namespace)):
             return []
         search = partial(find_listeners, beside=self._namespace.pid, budget=limits.SEARCH_BUDGET)
-        found = await trio.to_thread.run_sync(partial(search, address.port, suspects=suspects))
+        found = await trio.to_thread.run_sync(lambda: search(address.port, suspects=suspects()))
         return [each for each in found if each.address.host not in self._context.foreign_hosts]
 
     async def _judge(self, result: LocalService | _Missing) -> Finding:
@@ -119,9 +120,8 @@ class ExitChecks:
         if error.errno in (*BROKE_OFF, errno.ENOTCONN):
             return check.fail(f"{name} accepts a connection and resets it", "see its log")
         # --netns would lose the services that answer here, and one that did so has not moved.
-        suspects: set[int] | None = set()
-        if not (name in self._used or (self.found and not given)):
-            suspects = None if given else await trio.to_thread.run_sync(_usual_programs)
+        stays_here = name in self._used or (self.found and not given)
+        suspects = set if stays_here else (lambda: None) if given else _usual_programs
         is_entrance = error.errno == errno.EADDRINUSE  # one that leads to another node
         for each in [] if is_entrance else await self._listeners(service.address, suspects):
             if each.here or self._may_be_ours(name, each):
@@ -173,7 +173,7 @@ class ExitChecks:
 
 
 async def is_local(host: str, namespace: Namespace) -> bool:
-    return is_loopback(as_dialled(host)) or host in await namespace.addresses()
+    return names_loopback(as_dialled(host)) or host in await namespace.addresses()
 
 
 def _exposed(details: AgentDetails) -> tuple[list[Exposed], dict[str, list[Exposed]]]:

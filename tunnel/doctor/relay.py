@@ -4,7 +4,7 @@ import statistics
 from functools import partial
 
 from tunnel.address import Address, parse_address
-from tunnel.admin.status import NodeStatus, RelayDetails, StoreStatus
+from tunnel.admin.status import NodeStatus, RelayDetails
 from tunnel.doctor.context import RunningProcess
 from tunnel.doctor.finding import Check, Finding
 from tunnel.doctor.path import CARRIER, RelayPath
@@ -22,79 +22,81 @@ from tunnel.link.probe import Credentials
 from tunnel.protocol.directory import Role
 
 
-async def check_relay(loop: Loop, running: RunningProcess, details: RelayDetails) -> list[Finding]:
-    nodes = [node for node in running.status.nodes if node.role.serves and not node.revoked]
-    public, services, timeouts = await together(
-        partial(_check_public, loop, running.status.key, details, nodes),
-        RelayServiceChecks(running, details).run,
-        partial(_check_timeouts, running),
-    )
-    own = [*check_process(running.status), _check_store(details.store), *public]
-    quality = check_quality(await running.fresh_status(), {})
-    return [*own, *map(_check_node, nodes), *quality, *services, *timeouts]
+class RelayChecks:
+    def __init__(self, running: RunningProcess, details: RelayDetails) -> None:
+        self._running = running
+        self._details = details
+        self._nodes = [n for n in running.status.nodes if n.role.serves and not n.revoked]
+        self._listen = parse_address(details.listen)
 
+    async def run(self, loop: Loop) -> list[Finding]:
+        check_services = RelayServiceChecks(self._running, self._details).run
+        public, services, timeouts = await together(
+            partial(self._check_public, loop), check_services, self._check_timeouts
+        )
+        process = check_process(self._running.status)
+        nodes = [_check_node(node) for node in self._nodes]
+        quality = check_quality(await self._running.fresh_status(), {})
+        return [*process, self._check_store(), *public, *nodes, *quality, *services, *timeouts]
 
-def _check_store(store: StoreStatus) -> Finding:
-    check = Check("store")
-    if store.healthy:
-        return check.ok("the registry's store works")
-    return check.fail(str(store.error), "mend it; until then no node can join or be revoked")
+    def _check_store(self) -> Finding:
+        check, store = Check("store"), self._details.store
+        if store.healthy:
+            return check.ok("the registry's store works")
+        return check.fail(str(store.error), "mend it; until then no node can join or be revoked")
 
+    async def _check_public(self, loop: Loop) -> list[Finding]:
+        network = Network(loop)
+        network.proxy = None
+        public = parse_address(self._details.public)
+        path = RelayPath(network, public, Credentials(self._running.status.key), "auto")
+        await path.probe(measure=False)
+        lookup, check = path.lookup_finding(), Check("public", str(public))
+        if not path.ips:
+            return [lookup, check.skip("needs the name lookup")]
+        if any(isinstance(each.error, HandshakeError) for each in path.answers.values()):
+            fix = "correct --public, or the DNS record or port forward behind it"
+            return [lookup, check.fail("a server with another key answers there", fix)]
+        linked = {node.transport for node in self._nodes if node.online and node.path == "relay"}
+        if linked and not path.reached:
+            return [lookup, check.ok("nodes reach it, though this host cannot from inside")]
+        if not path.reached:
+            own = any(ip in OwnHost() for ip in path.ips)
+            return [lookup, self._unreachable(check, public, own=own)]
+        only_workers = all(node.role is Role.WORKER for node in self._nodes if node.online)
+        may_stand_by = only_workers and len(self._nodes) > STANDBY_ABOVE
+        if linked == {"tls"} and not may_stand_by:
+            cause = "every node links over TCP, so UDP may be blocked in front of the relay"
+            return [lookup, check.warn(cause, f"open UDP {public.port} in its firewall")]
+        for transport, carrier in CARRIER.items():
+            if not path.answers[transport].reached and transport not in linked:
+                fix = f"open and forward {carrier} {public.port}"
+                return [lookup, check.warn(f"{carrier} to it gets no answer", fix)]
+        beyond = "" if linked else "; only a node can show that no firewall is in the way"
+        return [lookup, check.ok(f"this relay answers there on UDP and TCP{beyond}")]
 
-async def _check_public(
-    loop: Loop, key: str, details: RelayDetails, nodes: list[NodeStatus]
-) -> list[Finding]:
-    network = Network(loop)
-    network.proxy = None
-    path = RelayPath(network, parse_address(details.public), Credentials(key), "auto")
-    await path.probe(measure=False)
-    return [path.lookup_finding(), _judge_public(path, parse_address(details.listen), nodes)]
-
-
-def _judge_public(path: RelayPath, listen: Address, nodes: list[NodeStatus]) -> Finding:
-    check, port = Check("public", str(path.relay)), path.relay.port
-    if not path.ips:
-        return check.skip("needs the name lookup")
-    if any(isinstance(each.error, HandshakeError) for each in path.answers.values()):
-        fix = "correct --public, or the DNS record or port forward behind it"
-        return check.fail("a server with another key answers there", fix)
-    linked = {node.transport for node in nodes if node.online and node.path == "relay"}
-    if not path.reached:
-        if linked:
-            return check.ok("nodes reach it, though this host cannot from inside")
-        if any(ip in OwnHost() for ip in path.ips):
+    def _unreachable(self, check: Check, public: Address, *, own: bool) -> Finding:
+        if own:
             return check.fail(
-                f"this host has that address, but the relay on {listen} is not reached there",
-                f"start it with --listen [::]:{port}, and check this host's firewall",
+                f"this host has that address, but the relay on {self._listen} is not reached there",
+                f"start it with --listen [::]:{public.port}, and check this host's firewall",
             )
         return check.fail(
             "that is no address of this host, no relay answers there, and no node is linked",
-            f"correct --public, or forward UDP and TCP {port} to {listen.port} here. "
+            f"correct --public, or forward UDP and TCP {public.port} to {self._listen.port} here. "
             "Some NATs hide a forward from inside: try `tunnel doctor --join TOKEN` on a node",
         )
-    only_workers = all(node.role is Role.WORKER for node in nodes if node.online)
-    may_stand_by = only_workers and len(nodes) > STANDBY_ABOVE
-    if linked == {"tls"} and not may_stand_by:
-        cause = "every node links over TCP, so UDP may be blocked in front of the relay"
-        return check.warn(cause, f"open UDP {port} in its firewall")
-    for transport, carrier in CARRIER.items():
-        if not path.answers[transport].reached and transport not in linked:
-            fix = f"open and forward {carrier} {port}"
-            return check.warn(f"{carrier} to it gets no answer", fix)
-    beyond = "" if linked else "; only a node can show that no firewall is in the way"
-    return check.ok(f"this relay answers there on UDP and TCP{beyond}")
 
-
-async def _check_timeouts(running: RunningProcess) -> list[Finding]:
-    members = [node.name for node in running.other_members() if node.service("etcd-peer")]
-    echoes = await each_of(members, partial(time_echoes, running))
-    times = {name: each for name, each in zip(members, echoes, strict=True) if each}
-    slowest = sorted(times, key=lambda name: statistics.median(times[name]))[-2:]
-    if not slowest:
-        return []
-    sums = [sum(pair) for pair in zip(*(times[name] for name in slowest), strict=False)]
-    way = f"between {' and '.join(slowest)} by this relay" if slowest[1:] else f"to {slowest[0]}"
-    return [check_timeouts(way, sums, None)]
+    async def _check_timeouts(self) -> list[Finding]:
+        members = [n.name for n in self._running.other_members() if n.service("etcd-peer")]
+        echoes = await each_of(members, partial(time_echoes, self._running))
+        times = {name: each for name, each in zip(members, echoes, strict=True) if each}
+        slowest = sorted(times, key=lambda name: statistics.median(times[name]))[-2:]
+        if not slowest:
+            return []
+        sums = [sum(pair) for pair in zip(*(times[name] for name in slowest), strict=False)]
+        way = f"between {' and '.join(slowest)} by this relay" if slowest[1:] else ""
+        return [check_timeouts(way or f"to {slowest[0]}", sums, None)]
 
 
 def _check_node(node: NodeStatus) -> Finding:

@@ -53,13 +53,15 @@ class Driver:
                 self._alarm.set(self.loop.now)
                 return
             passes -= 1
+            if outbox.actions:
+                self._act()
             if outbox.flows:
                 flows, outbox.flows = outbox.flows, []
+                if len(flows) > 1:  # users wait for bytes, and seldom for an end
+                    flows.sort(key=lambda end: not end.inbox)
                 for end in flows:
                     if pump := self.pumps.get(end):
                         pump.wake()
-            if outbox.actions:
-                self._act()
             if outbox.earliest <= self.loop.now:
                 self.core.on_deadline(self.loop.now)
             if outbox.connections:

@@ -25,10 +25,15 @@ def receipt_for(frame: Frame) -> Frame:
     return Frame(RECEIPT, 0, 0, 0, frame.flow, frame.offset, frame.peer, frame.credit)
 
 
+def _name_in(receipt: Frame) -> _Name:
+    return receipt.flow, receipt.offset, receipt.ack, receipt.credit
+
+
 class BulkDatagrams:
     def __init__(self) -> None:
-        self.window: float = _FIRST_WINDOW
-        self.paused_until = -inf
+        self.size = 0  # of the payloads that wait or are in flight
+        self._window: float = _FIRST_WINDOW
+        self._paused_until = -inf
         self._waiting: deque[tuple[int, Frame]] = deque()  # each with the key of its stream
         self._in_flight: dict[_Name, tuple[int, Frame, float]] = {}  # and when it left
         self._in_flight_bytes = 0
@@ -36,31 +41,31 @@ class BulkDatagrams:
 
     def add(self, key: int, frame: Frame) -> None:
         self._waiting.append((key, frame))
+        self.size += len(frame.payload)
 
     def take_next(self, now: float) -> tuple[int, Frame] | None:
         """A frame that may leave now, and the key under which to send it."""
-        is_paused = now < self.paused_until
-        if not self._waiting or (self._in_flight_bytes >= self.window and not is_paused):
+        is_paused = now < self._paused_until
+        if not self._waiting or (self._in_flight_bytes >= self._window and not is_paused):
             return None
         key, frame = self._waiting.popleft()
-        name = frame.flow, frame.offset, frame.peer, frame.credit
+        name = _name_in(receipt_for(frame))
         if is_paused or name in self._in_flight:
+            self.size -= len(frame.payload)
             return key, frame
         self._in_flight[name] = key, frame, now
         self._in_flight_bytes += len(frame.payload)
         return UNORDERED, frame
 
-    def on_receipt(self, receipt: Frame, now: float) -> int:
-        """The size of the payload that it no longer keeps."""
-        name = receipt.flow, receipt.offset, receipt.ack, receipt.credit
-        if name not in self._in_flight:
-            return 0
+    def on_receipt(self, receipt: Frame, now: float) -> None:
+        if (name := _name_in(receipt)) not in self._in_flight:
+            return
         self._lose(list(takewhile(name.__ne__, self._in_flight)), now)
         _, frame, sent_at = self._in_flight.pop(name)
         self._in_flight_bytes -= (size := len(frame.payload))
+        self.size -= size
         if self._waiting and sent_at >= self._lost_at:
-            self.window = min(self.window + size, self._goal(size, now), MAX_WINDOW)
-        return size
+            self._window = min(self._window + size, self._goal(size, now), MAX_WINDOW)
 
     def on_probe_answered(self, asked_at: float, now: float) -> None:
         flight = self._in_flight
@@ -70,7 +75,7 @@ class BulkDatagrams:
         if (before := self._window_at_loss) == inf:
             return inf
         back_at = self._lost_at + cbrt(before * (1 - _KEPT) / _GROWTH)
-        as_reno = self.window + SAFE_DATAGRAM * confirmed / self.window
+        as_reno = self._window + SAFE_DATAGRAM * confirmed / self._window
         return max(before + _GROWTH * (now - back_at) ** 3, as_reno)
 
     def _lose(self, names: list[_Name], now: float) -> None:
@@ -78,7 +83,8 @@ class BulkDatagrams:
             self._waiting.appendleft((key, frame))
             self._in_flight_bytes -= len(frame.payload)
             if sent_at >= self._lost_at:
-                self._lost_at, self._window_at_loss = now, self.window
-                self.window *= _KEPT
-        if self.window < _LEAST_WINDOW:
-            self.window, self._window_at_loss, self.paused_until = _FIRST_WINDOW, inf, now + _PAUSE
+                self._lost_at, self._window_at_loss = now, self._window
+                self._window *= _KEPT
+        if self._window < _LEAST_WINDOW:
+            self._window, self._window_at_loss = _FIRST_WINDOW, inf
+            self._paused_until = now + _PAUSE

@@ -58,6 +58,11 @@ class Connection(Timed):
         self.datagram_receiver: DatagramReceiver | None = None
 
     @property
+    def held(self) -> int:
+        """Its backlog, and the bulk that is not confirmed yet."""
+        return self.backlog + self.bulk.size if self.bulk else self.backlog
+
+    @property
     def closed(self) -> bool:
         return self.stage is Stage.CLOSED
 

@@ -13,19 +13,19 @@ from tunnel.limits import (
     KEEP_ALIVE,
     KEEP_FLOWS_ALIVE,
     KEEP_SPARES_ALIVE,
-    LEAVE_QUIC_AFTER,
+    LATE_FRAMES_WAIT,
     MAX_CONNECTIONS,
     MAX_QUIC_CONNECTIONS,
     MIB,
     PACKET_QUEUE,
     QUEUE_CAP,
-    QUIC_COPY_AFTER,
 )
 from tunnel.link.bulk_datagrams import BulkDatagrams, receipt_for
 from tunnel.link.connection import Connection, Stage
 from tunnel.link.datagrams import UNORDERED, DatagramReceiver, DatagramSender
 from tunnel.link.lanes import BULKY, Lanes
-from tunnel.link.outbox import Outbox
+from tunnel.link.outbox import LateFrames, Outbox
+from tunnel.link.suspects import Suspects, find_suspects, is_much_slower
 from tunnel.protocol.frames import (
     ATTENTIVE,
     BULK,
@@ -51,9 +51,6 @@ _UNREAD_CAP = QUEUE_CAP * 3 // 2  # with the answers to its own probes
 _DRAINED = QUEUE_CAP // 4
 _DRAIN_CHECK = 0.03  # how often a queue that overflowed is looked at
 _NOTE_USE_EVERY = IN_USE_FOR / 8
-_GRACE = 0.03  # answers to probes sent together arrive within this of each other
-_SLOWER_BY = 0.5
-_SHORTEST_COMPARED = 0.04  # added to a round trip, so that a host's own pauses decide nothing
 _SOONEST_KEEP_ALIVE = 0.85  # each end draws its own, so that one sends them all
 _LATE_KEEP_ALIVE = 1.2  # the end that only expects them waits this much longer
 
@@ -75,14 +72,6 @@ class News(Flag):
     OVERFLOW = auto()  # it has begun to drop frames
 
 
-class LateFrame(Timed):
-    """At its deadline, pass it to `Link.send` of the link to that incarnation."""
-
-    def __init__(self, incarnation: int, frame: Frame) -> None:
-        self.incarnation = incarnation
-        self.frame = frame
-
-
 class Link(Timed):
     """Both ends run this alike, and either may give up a connection."""
 
@@ -100,7 +89,8 @@ class Link(Timed):
         self._rng = rng
         self._keep_alive = rng.uniform(_SOONEST_KEEP_ALIVE, 1)
         self._probe_flags = 0  # as last sent
-        self._suspects: dict[Connection, float] = {}  # and when each is to be dropped
+        self._suspects: Suspects = {}
+        self._late = LateFrames(incarnation)
         self._offline_at = inf
         self._alarm_at = -inf  # a connection that has not answered since then is not trusted
         self._overflowed = False
@@ -177,20 +167,31 @@ class Link(Timed):
             connection = self.lanes.pick(key, size, frame.flags, now)
             if connection is None:
                 return
-            if connection.backlog > PACKET_QUEUE and not self._has_room(connection, frame, now):
+            is_queued = connection.backlog > PACKET_QUEUE or connection.bulk
+            if is_queued and not self._has_room(connection, frame, now):
                 return
         liveness = connection.liveness
         if now - liveness.used_at > _NOTE_USE_EVERY:
             self.note_use(connection, now)
         liveness.sent_at = now
-        if size < BULKY or not self._send_as_bulk(connection, key, frame, now):
-            self._outbox.send(connection, key, frame)
+        if size >= BULKY and connection.transport == "quic" and self._is_fast(key, frame):
+            if not connection.bulk:
+                connection.bulk = BulkDatagrams()
+                self._probe(connection, now)  # which asks for a key
+            if connection.datagram_sender:
+                connection.bulk.add(key, frame)
+                self._outbox.send_bulk(connection, now)
+                return
+        self._outbox.send(connection, key, frame)
 
-    def send_after_copy(self, frame: Frame, now: float) -> None:
-        """TLS costs a fraction of what QUIC does, so the copy that takes it is left to go first."""
-        if self.lanes.has_second_pipe:
-            self._outbox.wake(LateFrame(self.incarnation, frame), now + QUIC_COPY_AFTER)
-        else:
+    def send_late(self, frame: Frame, now: float) -> None:
+        """For a frame that no user waits for, so that it holds up none that they do wait for."""
+        self._late.frames.append(frame)
+        self._outbox.wake(self._late, now + LATE_FRAMES_WAIT)
+
+    def flush_late(self, now: float) -> None:
+        frames, self._late.frames = self._late.frames, []
+        for frame in frames:
             self.send(frame, now)
 
     def tell(self, message: Message | Frame) -> None:
@@ -212,8 +213,8 @@ class Link(Timed):
                 if not connection.datagram_receiver:
                     self._offer_datagrams()
             elif kind == RECEIPT and connection.bulk and not frame.peer:
-                connection.backlog -= connection.bulk.on_receipt(frame, now)
-                self._release_bulk(connection, connection.bulk, now)
+                connection.bulk.on_receipt(frame, now)
+                self._outbox.send_bulk(connection, now)
                 return None
             elif kind == DATAGRAM_KEY and not frame.peer:
                 if connection.transport != "quic" or connection.datagram_sender:
@@ -233,7 +234,7 @@ class Link(Timed):
             asked_at = liveness.on_pong(frame, now)
             if connection.bulk:
                 connection.bulk.on_probe_answered(asked_at, now)
-                self._release_bulk(connection, connection.bulk, now)
+                self._outbox.send_bulk(connection, now)
             self._outbox.wake(self, now)
         elif frame.offset > self._last_message:
             self._last_message = frame.offset  # older ones, overtaken, are out of date
@@ -269,7 +270,8 @@ class Link(Timed):
         self.tell(Drop(connection.number))  # a NAT that has forgotten it resets only one end
         self._outbox.wake(self, now)
 
-    def close(self, farewell: Message | None = None) -> None:
+    def close(self, farewell: Message | None, now: float) -> None:
+        self.flush_late(now)
         if farewell:
             self.tell(farewell)
         self.health, self.deadline = Health.CLOSED, inf
@@ -312,25 +314,8 @@ class Link(Timed):
         connection.liveness.sent_at = now
         self._outbox.send(connection, PROBE_KEY, answer)
 
-    def _send_as_bulk(self, connection: Connection, key: int, frame: Frame, now: float) -> bool:
-        is_data = connection.transport == "quic" and frame.kind in (DATA, SEALED)
-        if not (is_data and self.lanes.is_fast(key)):
-            return False
-        if not connection.bulk:
-            connection.bulk = BulkDatagrams()
-            self._probe(connection, now)
-        if connection.datagram_sender:
-            connection.bulk.add(key, frame)
-            connection.backlog += len(frame.payload)
-            self._release_bulk(connection, connection.bulk, now)
-        return bool(connection.datagram_sender)
-
-    def _release_bulk(self, connection: Connection, bulk: BulkDatagrams, now: float) -> None:
-        while taken := bulk.take_next(now):
-            key, frame = taken
-            if key != UNORDERED:
-                connection.backlog -= len(frame.payload)
-            self._outbox.send(connection, key, frame)
+    def _is_fast(self, key: int, frame: Frame) -> bool:
+        return frame.kind in (DATA, SEALED) and self.lanes.is_fast(key)
 
     def _offer_datagrams(self) -> None:
         main = self.lanes.main
@@ -340,9 +325,9 @@ class Link(Timed):
 
     def _has_room(self, connection: Connection, frame: Frame, now: float) -> bool:
         if frame.kind == PACKET:
-            return False
+            return connection.held <= PACKET_QUEUE
         cap = _SMALL_FRAME_CAP if len(frame.payload) < BULKY else QUEUE_CAP
-        if connection.backlog <= MIB or self._backlog() <= cap:
+        if connection.held <= MIB or self._backlog() <= cap:
             return True
         if not self._overflowed:
             self._news |= News.OVERFLOW
@@ -351,10 +336,10 @@ class Link(Timed):
         return False
 
     def _is_unread(self, connection: Connection) -> bool:
-        return connection.backlog > MIB and self._backlog() > _UNREAD_CAP
+        return connection.held > MIB and self._backlog() > _UNREAD_CAP
 
     def _backlog(self) -> int:
-        return sum(connection.backlog for connection in self.connections)
+        return sum(connection.held for connection in self.connections)
 
     def _on_drop(self, number: int, now: float) -> None:
         self._news |= News.LOSS  # even if it is long gone here, the other end used it until now
@@ -388,16 +373,8 @@ class Link(Timed):
         self._news |= News.LOSS
 
     def _find_suspects(self, now: float) -> None:
-        """Suspicion alone drops nothing, since the whole network may be down. A suspect is
-        dropped once another connection has shown that the other end can be reached.
-        """
         before = self._suspects
-        suspects = [each for each in self.connections if now >= each.liveness.suspect_from]
-        others = [each for each in self.connections if each not in suspects]
-        self._suspects = {
-            each: min(before.get(each, inf), _drop_deadline(each, others, now)) if others else inf
-            for each in suspects
-        }
+        self._suspects = find_suspects(self.connections, before, now)
         # One that only drops large packets says nothing against the others.
         if not all(each.liveness.is_stuck for each in self._suspects.keys() - before.keys()):
             self.probe(now)  # for that proof, and in case the same fault has hit the others
@@ -409,7 +386,7 @@ class Link(Timed):
         main = old_main if old_main in self.connections else next(iter(self.connections), None)
         if trusted and main not in tls:
             main = trusted[0]
-        if quic and not (main and main in tls and _is_much_slower(quic[-1], main, old_main)):
+        if quic and not (main and main in tls and is_much_slower(quic[-1], main, old_main)):
             main = quic[-1]
         self.lanes.arrange(main, trusted)
         if main is not old_main:
@@ -443,24 +420,3 @@ class Link(Timed):
         news = self._news if self.healthy else self._news & ~News.LOSS
         self._news &= ~news
         return news
-
-
-def _is_much_slower(quic: Connection, tls: Connection, main: Connection | None) -> bool:
-    """As when only UDP loses packets. An idle TLS connection may look better than it is, but
-    once it is in use it is measured, and gives way again.
-    """
-    margin = _SLOWER_BY if main is quic else _SLOWER_BY / 2
-    return quic.liveness.mean > tls.liveness.mean * (1 + margin) + margin * _SHORTEST_COMPARED
-
-
-def _drop_deadline(suspect: Connection, others: list[Connection], now: float) -> float:
-    since, patience = suspect.liveness.suspect_from, suspect.liveness.patience
-    deadline = inf
-    for other in others:
-        if other.liveness.answered_at >= since:
-            when = now + _GRACE + other.liveness.patience / 5
-            if (suspect.transport, other.transport) == ("quic", "tls"):
-                # After a blackout TLS may be the first back, with QUIC close behind.
-                when = max(when + 2 * patience, since + max(LEAVE_QUIC_AFTER, 3 * patience))
-            deadline = min(deadline, when)
-    return deadline

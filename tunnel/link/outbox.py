@@ -27,6 +27,14 @@ class Close(Action, frozen=True):
     connection: Connection
 
 
+class LateFrames(Timed):
+    """At its deadline, call `Link.flush_late` of the link to that incarnation."""
+
+    def __init__(self, incarnation: int) -> None:
+        self.incarnation = incarnation
+        self.frames: list[Frame] = []
+
+
 class Outbox(Deadlines[Timed]):
     def __init__(self) -> None:
         super().__init__()
@@ -46,6 +54,11 @@ class Outbox(Deadlines[Timed]):
         connection.backlog += len(data)
         if key != UNORDERED:
             connection.liveness.bytes_sent += len(data)
+
+    def send_bulk(self, connection: Connection, now: float) -> None:
+        """As much as its window allows."""
+        while connection.bulk and (taken := connection.bulk.take_next(now)):
+            self.send(connection, *taken)
 
     def close(self, connection: Connection) -> None:
         if not connection.closed:

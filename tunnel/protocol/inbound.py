@@ -33,6 +33,11 @@ class Inbound:
         self._early: list[tuple[int, bytes]] = []
         self._end: int | None = None
 
+    @property
+    def is_consumed(self) -> bool:
+        """The user's socket has taken every byte, up to the end."""
+        return self._consumed == self._end
+
     def take(self, offset: int, data: bytes, wish: int) -> bytes:
         """The bytes that are now in order, each of them once."""
         end = offset + len(data)

@@ -334,7 +334,7 @@ class AgentCore(Core):
     ) -> None:
         if link := uplink.link:
             self._part(self.peers[link.incarnation], reason, detail, now)
-            link.close(Refusal("stopped", stopped=True) if farewell else None)
+            link.close(Refusal("stopped", stopped=True) if farewell else None, now)
             del self.links[link.incarnation], self.uplinks.by_incarnation[link.incarnation]
             uplink.forget_link()
             self._reroute(now)

@@ -11,8 +11,8 @@ from tunnel.identity import Identity
 from tunnel.limits import MAX_FLOWS, MAX_WORKER_FLOWS, PROCESS_BUDGET
 from tunnel.link.connection import Connection, Stage
 from tunnel.link.endpoint import Endpoint
-from tunnel.link.link import LateFrame, Link
-from tunnel.link.outbox import Action
+from tunnel.link.link import Link
+from tunnel.link.outbox import Action, LateFrames
 from tunnel.protocol.budget import Budget
 from tunnel.protocol.directory import Directory, Node, Role, Target
 from tunnel.protocol.flow_end import FlowEnd
@@ -186,9 +186,9 @@ class Core(Endpoint, ABC):
                     self._log_change(timed)
         elif isinstance(timed, Peer):
             timed.on_deadline(now)
-        elif isinstance(timed, LateFrame):
+        elif isinstance(timed, LateFrames):
             if link := self.links.get(timed.incarnation):
-                link.send(timed.frame, now)
+                link.flush_late(now)
         else:
             super()._on_due(timed, now)
 

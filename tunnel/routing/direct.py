@@ -219,7 +219,7 @@ class DirectPath(Timed):
         self.state, self._entered_at = state, now
         self._probe_at = self._tcp_at = inf
         if state in (Attempt.RESTING, Attempt.OBSERVING, Attempt.CLOSED):
-            self._let_go()
+            self._let_go(now)
             self._rest_until = now + self._retry * self._rng.uniform(*_RETRY_JITTER)
         elif state is Attempt.LINKED:
             self.link = Link(self._outbox, self._rng, self.peer.incarnation)
@@ -230,12 +230,12 @@ class DirectPath(Timed):
             self._retry = _FIRST_RETRY
         self._outbox.wake(self, now if state is Attempt.LINKED else now + PERIOD)
 
-    def _let_go(self) -> None:
+    def _let_go(self, now: float) -> None:
         self._dialler.pause(inf)
         while self._dials:
             self._outbox.close(self._dials.pop())
         if self.link:
-            self.link.close(Refusal("closed"))
+            self.link.close(Refusal("closed"), now)
         if self.port:
             self._outbox.actions.append(ClosePort(self.port))
         self.link = self.port = self._own = self._theirs = None

@@ -6,7 +6,7 @@ from tunnel.limits import MAX_COPIED
 from tunnel.link.link import Link
 from tunnel.link.outbox import Action, Outbox
 from tunnel.protocol.flow_end import FlowEnd
-from tunnel.protocol.frames import COPY, DATA, PACKET, SEALED, Frame
+from tunnel.protocol.frames import ACK, COPY, DATA, FIN, PACKET, SEALED, Frame
 from tunnel.protocol.quiet import quiet_from
 from tunnel.protocol.seal import Seal
 
@@ -29,6 +29,8 @@ class LocalLink:
     def send(self, frame: Frame, now: float) -> None:
         self._outbox.actions.append(LoopBack(self._far_end, frame))
 
+    send_late = send
+
 
 class Path:
     def __init__(self, incarnation: int, seal: Seal | None = None) -> None:
@@ -41,7 +43,7 @@ class Path:
 
     def send(self, frame: Frame, now: float, end: FlowEnd | None = None) -> None:
         link, twice = self.link, False
-        if end and frame.kind == DATA:
+        if end and frame.kind in (DATA, FIN):
             if end.flow.outbound.is_heavy:
                 link = self.bulk_link
             elif self.copy_link:
@@ -52,10 +54,11 @@ class Path:
         self.bytes_sent += len(frame.payload)
         if twice:
             self._send_twice(link, frame, now)
-        elif link.incarnation == self._incarnation:
-            link.send(frame, now)
-        elif sealed := self._seal(frame):
-            link.send(sealed, now)
+        elif ready := frame if link.incarnation == self._incarnation else self._seal(frame):
+            if frame.kind == ACK and end and end.flow.done:  # it only lets the other end forget
+                link.send_late(ready, now)
+            else:
+                link.send(ready, now)
 
     def send_packet(self, payload: bytes, now: float, *, twice: bool = False) -> None:
         """Packets are sealed on a direct link too, since that is what weeds out their copies."""
@@ -77,8 +80,8 @@ class Path:
             copy = frame if second.incarnation == self._incarnation else sealed
             if copy:
                 self._send_copy(second, copy, now)
-                if second is link:
-                    second.send_after_copy(copy, now)
+                if second is link and second.lanes.has_second_pipe:
+                    second.send_late(copy, now)  # QUIC costs several times what TLS does
                     return
         if first := frame if link.incarnation == self._incarnation else sealed:
             link.send(first, now)

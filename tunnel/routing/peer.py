@@ -66,13 +66,13 @@ class Peer(Timed):
         self.flows: dict[int, FlowEnd] = {}
         self.reach = Reach.OFFLINE
         self.bytes_received = 0
-        self.last_message = 0  # the serial of the newest
-        self.rekeyed_at = self.packets_noted_until = -inf
+        self.packets_noted_until = -inf
         self._context = context
         self._outbox = context.outbox
         self._budget = Budget(PEER_BUDGET, context.budget)
         self._throttle = Throttle()
         self._outgoing: list[Frame] = []  # what a flow has just said
+        self._emit = self._outgoing.append  # made once, for all its flows
         self._unsettled: dict[int, FlowEnd] = {}
         self._unchecked: list[int] = []  # idle flows, which a lost RESET may have orphaned
         self._lost_at = self._offline_at = inf
@@ -197,7 +197,9 @@ class Peer(Timed):
     def reset_flows(self, reason: Reason, detail: str, now: float) -> None:
         refusal = Refused(reason, detail)
         for end in list(self.flows.values()):
-            self.close(end, refusal, now)
+            # Its last ACK may have come together with the goodbye.
+            is_whole = end.flow.done and end.flow.inbound.is_consumed
+            self.close(end, None if is_whole else refusal, now)
 
     def part(self, reason: Reason, detail: str, now: float) -> None:
         self.reset_flows(reason, detail, now)
@@ -248,7 +250,7 @@ class Peer(Timed):
             self._outbox.flows.append(end)
 
     def _add(self, number: int, opening: Opening, encoded: bytes, now: float) -> FlowEnd:
-        flow = Flow(number, encoded, self._budget, self._throttle, self._outgoing.append, now)
+        flow = Flow(number, encoded, self._budget, self._throttle, self._emit, now)
         end = self.flows[number] = FlowEnd(flow, opening)
         self._count_flows()
         return end

@@ -313,7 +313,7 @@ class RelayCore(Core):
     def _unlink(self, linked: LinkedNode, reason: Reason, farewell: Refusal, now: float) -> None:
         name, incarnation = linked.node.name, linked.link.incarnation
         self._part(linked.peer, reason, farewell.text, now)
-        linked.link.close(farewell)
+        linked.link.close(farewell, now)
         self._place(linked, None)
         del self.linked[name], self.by_incarnation[incarnation], self.links[incarnation]
         self._presence.sighted(Sighting(name), now)
