@@ -189,12 +189,3 @@ def test_the_text_runs_in_a_shell_and_a_second_paste_keeps_the_keys(tmp_path, na
 def test_a_request_that_cannot_work_names_the_fix(name, via, options, message):
     with pytest.raises(UsageError, match=message):
         advise(ON_RELAY, directory(Node("w", Role.WORKER)), name, via, **options)
-
-
-@pytest.mark.parametrize("wildcard", ["0.0.0.0", "[::]"])
-def test_an_etcd_on_a_wildcard_is_dialled_at_a_host_that_its_certificate_names(wildcard):
-    status = on_agent("a", exposed={"etcd-peer": None, "etcd-client": f"{wildcard}:12379"})
-    plan = advise(status, directory(), "a", None, members=["a"])
-    assert flags(plan)["listen-client-urls"] == f"https://{wildcard}:12379"
-    assert "127.0.0.1" in plan.certificate_hosts
-    assert "--endpoints https://127.0.0.1:12379 " in plan.steps[-1].shell

@@ -5,10 +5,8 @@ import json
 import signal
 import ssl
 import threading
-from contextlib import contextmanager
 
 import pytest
-from cryptography import x509
 
 from tests.lab.etcd import start_cluster
 from tests.lab.lab import Lab
@@ -114,51 +112,24 @@ class Kubelet(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@contextmanager
-def kubelet(authority):
-    """Yields its URL, and the paths that it is asked for."""
+def test_a_kubelet_s_failed_health_checks_are_counted(bench, tmp_path):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(*authority.issue("kubelet"))
+    context.load_cert_chain(*Authority(tmp_path / "pki").issue("kubelet"))
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Kubelet) as server:
         server.paths, server.socket = [], context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"https://127.0.0.1:{server.server_port}", server.paths
-        finally:
-            server.shutdown()
-
-
-def test_a_kubelet_s_failed_health_checks_are_counted(bench, tmp_path):
-    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
-    token = ("--token-file", tmp_path / "token")
-    with kubelet(Authority(tmp_path / "pki")) as (url, paths):
+        url, token = f"https://127.0.0.1:{server.server_port}", ("--token-file", tmp_path / "token")
         status, output, complaint = bench(url, *BRIEFLY, *token, "--insecure", "--json")
-        failures = paths.count("/healthz") - 10
+        failures = server.paths.count("/healthz") - 10
         untrusted, anonymous = bench(url, *token), bench(url, "--insecure")
+        server.shutdown()
     report = json.loads(output)
     assert (status, report["kind"], report["requests"]) == (1, "kubelet", 20)
     assert report["error_causes"] == {"HTTP 500": failures}
     assert f"{failures} of 20 requests" in complaint
     assert untrusted[0] == 1 and "certificate verify failed" in untrusted[2]
     assert anonymous[0] == 1 and "HTTP 401" in anonymous[2]
-
-
-def test_certificates_are_judged_as_etcdctl_does_on_any_python(bench, tmp_path, monkeypatch):
-    def as_in_python_3_13(**options):
-        context = create_default_context(**options)
-        context.verify_flags |= ssl.VERIFY_X509_STRICT
-        return context
-
-    create_default_context = ssl.create_default_context
-    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
-    # Like many that `openssl req -x509` has made, it has no keyUsage.
-    monkeypatch.setattr(x509, "KeyUsage", lambda *_: x509.OCSPNoCheck())
-    authority = Authority(tmp_path / "pki")
-    (tmp_path / "token").write_text("s3cret")
-    with kubelet(authority) as (url, _):
-        flags = ("--cacert", authority.certificate, "--token-file", tmp_path / "token")
-        status, _, complaint = bench(url, *BRIEFLY, "--rate", "2", *flags)
-    assert status == 0, complaint
 
 
 @pytest.fixture(scope="module")

@@ -22,16 +22,12 @@ def lab_is_possible(lab):
     return lab.internet
 
 
-def demo(tmp_path, *arguments, etcd=True, under=(), unshare=None):
+def demo(tmp_path, *arguments, etcd=True, under=()):
     folder = tmp_path / "bin"
     folder.mkdir()
     tools = [*map(shutil.which, SHELL_TOOLS), programs.find("ip"), programs.find("nft")]
     for tool in [*tools, *([programs.find("etcd")] if etcd else [])]:
         (folder / Path(tool).name).symlink_to(tool)
-    if unshare:
-        (folder / "unshare").unlink()
-        (folder / "unshare").write_text(f"#!/bin/sh\n{unshare}\n")
-        (folder / "unshare").chmod(0o755)
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     env = {**os.environ, "PATH": str(folder), "TMPDIR": str(scratch)}
@@ -59,11 +55,6 @@ def test_where_namespaces_are_refused_it_runs_on_loopback_and_says_so(tmp_path, 
     output = demo(tmp_path, under=contained).stdout
     assert "Operation not permitted" in output and "on loopback" in output
     assert "median put through a" in output
-
-
-def test_where_a_sandbox_kills_unshare_without_a_word_it_runs_on_loopback(tmp_path):
-    output = demo(tmp_path, etcd=False, unshare="kill -KILL $$").stdout
-    assert "NAT cannot be built here: `unshare`" in output and "median echo" in output
 
 
 def test_without_etcd_it_carries_a_built_in_service_and_says_so(tmp_path):

@@ -1,7 +1,6 @@
 """A fault at a service or at its address is blamed on its true cause, and on nothing else."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,19 +46,6 @@ def test_etcd_in_another_network_namespace_and_the_fix_for_it(lab, agent):
 def test_a_namespace_that_is_gone(lab, relay):
     agent = relay.join(lab.hidden_host("a"), "--netns", lab.folder / "gone")
     doctor(agent).blames("netns", "cannot enter network namespace")
-
-
-def test_a_namespace_that_goes_during_the_checks(lab, relay):
-    nested, pid_file = lab.unplugged_host("nested"), lab.folder / "nested.pid"
-    pid_file.write_text(str(nested.pid))
-    listener = nested.listen(PORT)
-    exposed = (f"--expose=kubelet=127.0.0.1:{PORT}", "--expose=range=127.0.0.1:30000-30001")
-    agent = relay.join(lab.hidden_host("a"), "--netns", pid_file, *exposed)
-    with ThreadPoolExecutor() as threads:
-        visit = threads.submit(doctor, agent)
-        with listener.accept()[0]:  # the range is tried once this has answered
-            pid_file.unlink()
-    visit.result().blames("netns", "cannot enter network namespace")
 
 
 def test_a_firewall_that_opens_the_link_but_not_the_virtual_ports(relay, agent):

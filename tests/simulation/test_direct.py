@@ -91,3 +91,17 @@ def test_hosts_with_many_addresses_keep_one_quic_connection(seed):
     cluster.clock.wait(3)
     [link] = [each.link for each in a.core.directs.by_incarnation.values()]
     assert len(link.sound("quic")) == 1
+
+
+def test_a_transfer_is_intact_from_a_relays_lanes_to_a_direct_link_and_back():
+    cluster = Cluster(0, 1, ["auto"] * 2, nats=["none"] * 2, direct=True, delay=0.01)
+    a, b = cluster.settle().agents
+    direct, relayed = cluster.line(a, b), cluster.line(a, cluster.daemons[0])
+    direct.rate = relayed.rate = 250_000
+    talk = Conversation(cluster, a, b, [5_000_000], [], 0)
+    for line in (relayed, direct, relayed):
+        direct.blocks = dict.fromkeys(direct.blocks, line is relayed)
+        goal = line.carried["tls"] + 500_000
+        assert cluster.clock.run_until(lambda: line.carried["tls"] > goal, 10)  # noqa: B023
+    assert cluster.clock.run_until(lambda: talk.over, 30)
+    assert (talk.outcomes, talk.server.received) == (("clean", "clean"), 5_000_000)

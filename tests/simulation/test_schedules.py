@@ -126,8 +126,8 @@ class Schedule:
     def restart(self, _):
         daemon = self.rng.choice(self.cluster.daemons)
         daemon.process.kill()
-        if daemon not in self.cluster.agents:  # those that still wait for an idle agent
-            self.doom(lambda each: not each.server)
+        if [daemon] == list(self.cluster.relays.values()):
+            self.doom(lambda each: not each.server)  # those that still wait for an idle agent
         self.clock.wait(self.rng.choice([0.1, 1, 5]))
         daemon.start()
         young = self.clock.now - 6
