@@ -7,9 +7,9 @@ from pathlib import Path
 
 import httpx
 
+from tunnel.address import is_loopback
 from tunnel.bench.recorder import Recorder
 from tunnel.bench.target import HttpCredentials
-from tunnel.config.endpoints import names_loopback
 from tunnel.errors import TunnelError, UsageError
 
 _QUOTED_BODY = 120  # characters of an error's body: enough for etcd's and the kubelet's messages
@@ -33,7 +33,7 @@ class HttpEndpoint:
                 verify=self._tls,
                 timeout=self._timeout,
                 limits=httpx.Limits(keepalive_expiry=None),
-                trust_env=not names_loopback(self.url.host),  # like etcd, for HTTPS_PROXY
+                trust_env=not is_loopback(self.url.host),  # like etcd, for HTTPS_PROXY
             )
         except (ValueError, ImportError, httpx.InvalidURL) as error:
             raise UsageError("the proxy variables must hold a URL like http://HOST:PORT") from error

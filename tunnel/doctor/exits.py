@@ -9,10 +9,10 @@ import psutil
 import trio
 from msgspec import Struct
 
-from tunnel.address import Address, UnixAddress, as_dialled, of_socket, parse_address
+from tunnel.address import Address, UnixAddress, as_dialled, is_loopback, of_socket, parse_address
 from tunnel.admin.status import AgentDetails
 from tunnel.config.agent import Exposed
-from tunnel.config.endpoints import names_loopback, parse_socket
+from tunnel.config.endpoints import parse_socket
 from tunnel.doctor import limits
 from tunnel.doctor.context import ETCD, WAYS, AgentContext
 from tunnel.doctor.etcd_flags import read_flags
@@ -25,7 +25,7 @@ from tunnel.exits.exit import ExitContext, ServiceExit
 from tunnel.exits.listeners import ListeningSocket, find_listeners
 from tunnel.exits.namespace import Namespace
 from tunnel.exits.states import read_used
-from tunnel.io.own_addresses import is_loopback, own_addresses
+from tunnel.io.own_addresses import own_addresses
 from tunnel.protocol.directory import BUILT_IN_PORTS, DEFAULT_SERVICES, Role
 
 _USUAL_PROGRAMS = ("etcd", "kubelet", "kube-apiserver", "k3s")
@@ -173,7 +173,7 @@ class ExitChecks:
 
 
 async def is_local(host: str, namespace: Namespace) -> bool:
-    return names_loopback(as_dialled(host)) or host in await namespace.addresses()
+    return is_loopback(as_dialled(host)) or host in await namespace.addresses()
 
 
 def _exposed(details: AgentDetails) -> tuple[list[Exposed], dict[str, list[Exposed]]]:
