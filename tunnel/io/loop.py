@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from io import FileIO
+from math import inf
 from typing import Any, TypeVar
 
 import trio
@@ -26,6 +27,7 @@ _FAULT_PAUSE = 0.1
 # Polling lasts while nearly every wait is over within _POLL, which etcd's own answers are not. A
 # process that sleeps has longer waits, so after many under _SHORT_SLEEP it tries polling again.
 _POLL, _SHORT_SLEEP = 0.0001, 0.0003
+_SETTING_UP = 0.001  # after a new socket; the other end takes longer over such a turn too
 _MOST_CREDIT, _HIT, _MISS = 600, 4, -40  # a short sleep earns 1
 _HEAP_BELOW = 4 * MIB
 
@@ -38,6 +40,7 @@ class Loop(Scheduler):
         self._watched: dict[int, tuple[Callback | None, Callback | None, Callback | None]] = {}
         self._dropped: set[int] = set()
         self._credit, self._polls = 0, False
+        self._added_at = -inf
         # Once glibc has freed a block this large, it serves smaller ones from its heap. Otherwise
         # it would map, fault in and unmap the buffer of every large read.
         bytes(_HEAP_BELOW)
@@ -61,7 +64,11 @@ class Loop(Scheduler):
         if on_readable or on_writable or on_hangup:
             mask = (_READ if on_readable else 0) | (_WRITE if on_writable else 0)
             mask |= select.EPOLLET if edge else 0
-            (self._epoll.modify if known else self._epoll.register)(descriptor, mask)
+            if known:
+                self._epoll.modify(descriptor, mask)
+            else:
+                self._epoll.register(descriptor, mask)
+                self._added_at = self.now
             self._watched[descriptor] = (on_readable, on_writable, on_hangup)
         elif known:
             self._epoll.unregister(descriptor)
@@ -105,7 +112,8 @@ class Loop(Scheduler):
         began = now = clock()
         ready = []
         if polls := self._polls:
-            until = min(due_at, began + _POLL)
+            longest = _SHORT_SLEEP if began < self._added_at + _SETTING_UP else _POLL
+            until = min(due_at, began + longest)
             while not (ready := poll(0, _BATCH)) and (now := clock()) < until:
                 os.sched_yield()
             self._credit = min(self._credit + (_HIT if ready else _MISS), _MOST_CREDIT)
