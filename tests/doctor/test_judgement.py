@@ -1,15 +1,21 @@
 """How measurements become findings, and findings become text."""
 
 import pytest
+from msgspec.structs import replace
 
+from tests.advertise.test_etcd import ON_RELAY
 from tunnel.address import Address
+from tunnel.admin.status import NodeStatus, RelayDetails, ServiceStatus, StoreStatus
 from tunnel.bench.report import DEFAULT_TIMEOUTS, EtcdTimeouts
 from tunnel.doctor.certificates import covers
+from tunnel.doctor.context import RunningProcess
 from tunnel.doctor.etcd_flags import file_values, given_values, interpret
 from tunnel.doctor.finding import Check
 from tunnel.doctor.nat import describe_nat
+from tunnel.doctor.relay_services import RelayServiceChecks
 from tunnel.doctor.text import render
 from tunnel.doctor.timing import check_timeouts
+from tunnel.protocol.directory import Directory, Role
 
 
 @pytest.mark.parametrize(
@@ -74,3 +80,10 @@ def test_text_from_the_wire_cannot_forge_a_line_or_act_on_the_terminal():
     text = render([Check("link", "a\nok").fail("gone\x1b[2J\nok    link", "retry\r\u202e")])
     assert len(text.splitlines()) == 4
     assert r"gone\x1b[2J\nok" in text and r"retry\r\u202e" in text
+
+
+async def test_a_node_that_is_released_while_doctor_starts_is_left_out(tmp_path):
+    node = NodeStatus(name="a", role=Role.MEMBER, online=True, services={"web": ServiceStatus("")})
+    details = RelayDetails(public="192.0.2.1:4433", listen="[::]:4433", store=StoreStatus(True))
+    running = RunningProcess(tmp_path, replace(ON_RELAY, nodes=(node,)), Directory())
+    assert await RelayServiceChecks(running, details).run() == []

@@ -41,7 +41,8 @@ class RelayServiceChecks:
         self._bound = _served_ports(running.status.pid, self._listen, parse_address(details.public))
 
     async def run(self) -> list[Finding]:
-        online = [node for node in self._running.status.nodes if node.online]
+        known = self._running.directory.nodes  # it was asked for later, and a node may have gone
+        online = [node for node in self._running.status.nodes if node.online and node.name in known]
         online.sort(key=lambda node: node.role is not Role.MEMBER)
         targets = [Target(node.name, service) for node in online for service in node.services]
         tried = targets[: limits.MOST_SERVICES]
