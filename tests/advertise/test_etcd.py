@@ -100,6 +100,22 @@ def test_the_old_relay_is_redirected_on_etcds_ports_alone_even_to_a_name(lab):
     assert rule in host.run("nft", "list", "ruleset").stdout
 
 
+def test_the_old_relay_is_redirected_only_to_an_address_of_its_ip_version():
+    six = Address("2001:db8::1", 4433)
+    plan = advise(ON_RELAY, directory(relays=(six, RELAY)), "a", None, old_relay="192.0.2.9")
+    assert f"dnat ip to {RELAY.host}" in plan.steps[0].shell
+    with pytest.raises(UsageError, match="same IP version"):
+        advise(ON_RELAY, directory(relays=(six,)), "a", None, old_relay="192.0.2.9")
+
+
+@pytest.mark.parametrize("host", ["::", "0.0.0.0", "10.0.2.8"])
+def test_etcds_gateway_reaches_its_own_listen_address_without_the_proxy(host):
+    status = on_agent("b", exposed={"etcd-client": str(Address(host, 2379))})
+    plan = advise(status, directory(), "b", "proxy", members=["b"])
+    assert f"https://{Address(host, 2379)}" in flags(plan)["listen-client-urls"]
+    assert host in plan.environment["NO_PROXY"].split(",")
+
+
 def test_a_client_gets_every_members_endpoint_and_no_server_certificate():
     cluster = directory(Node("laptop", Role.CLIENT, "key"))
     plan = advise(ON_RELAY, cluster, "laptop", None)

@@ -22,7 +22,7 @@ class Proxies(Struct, frozen=True):
 
     def environment(self, own_ips: Iterable[str]) -> dict[str, str]:
         # Go never sends loopback to a proxy. etcd's gateway dials the listen address itself.
-        direct = ["localhost", "127.0.0.1", "0.0.0.0", *own_ips]
+        direct = dict.fromkeys(["localhost", "127.0.0.1", "0.0.0.0", *own_ips])
         return {"HTTPS_PROXY": f"http://{self.address}", "NO_PROXY": ",".join(direct)}
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from tunnel.address import as_ip
 from tunnel.admin.status import Status
 from tunnel.advertise import etcd_certificates as certificates
 from tunnel.advertise import etcd_steps as steps
@@ -125,6 +126,12 @@ def _leave_old_relay(member: MemberConfig, old_ip: str) -> Runbook:
         raise UsageError(
             f"{old_ip} is still listed as a relay; start the relay at its new address, and wait "
             "until `tunnel status` shows that alone"
+        )
+    relays = [host for host in relays if not as_ip(host) or (":" in host) == (":" in old_ip)]
+    if not relays:
+        raise UsageError(
+            f"traffic for {old_ip} can be redirected only to an address of the same IP version; "
+            "give a relay one with --public"
         )
     ports = [
         advertised(directory, node, service, "mesh")[0].port

@@ -39,7 +39,13 @@ class MemberConfig:
             raise UsageError(f"{why}; for a plain-HTTP etcd use --via mesh")
         self.key_pair = certificates.key_pair(node.name) if tls else None
         self.proxies = proxies_of(status, node.name)
-        self.environment = self.proxies.environment(node.node_ips) if self.way == "proxy" else {}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        if self.way != "proxy":
+            return {}
+        listens_on = (address.host for address in self._listening(CLIENT, on_lan=True))
+        return self.proxies.environment([*self.node.node_ips, *listens_on])
 
     def urls(self, service: str, *nodes: Node) -> tuple[str, ...]:
         """Those that `nodes` advertise."""
