@@ -75,6 +75,8 @@ class Flow:
 
     def send(self, data: bytes, now: float) -> None:
         """`data` must fit `outbound.room()`, or, as the first bytes, the first window."""
+        if self._ack_at_once:  # only an ACK has room for the time that the throttle needs
+            self.answer()
         outbound = self.outbound
         offset = outbound.sent
         # The exit's dial may take long, and other flows must not wait for it.
