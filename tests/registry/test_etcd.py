@@ -216,6 +216,15 @@ async def test_a_token_is_not_left_behind_in_a_file_that_has_no_nodes(shared):
         await registry.join("a", key_of("a"), token.secret)
 
 
+async def test_a_move_replaces_no_token_unless_it_is_forced(shared):
+    for number, options in ((1, {"store": ()}), (2, {})):
+        async with shared.open(number, **options) as registry:
+            await registry.add_token(TokenTerms("worker", 3600))
+    for move in (move_to_etcd, move_to_sqlite):
+        with pytest.raises(TunnelError, match="--force"):
+            await move(shared.settings(1), force=False)
+
+
 async def test_a_lost_key_is_replaced_by_way_of_sqlite(shared, tmp_path):
     async with shared.open(2), shared.open(1) as one:
         await enrol(one, "a")

@@ -14,7 +14,7 @@ from tunnel.protocol.directory import Node, Role
 from tunnel.registry import requests, token
 from tunnel.registry.records import WriterRecord
 from tunnel.registry.reusable import TokenTerms
-from tunnel.registry.sqlite import SqliteStore
+from tunnel.registry.sqlite import FILE_NAME, SqliteStore
 from tunnel.registry.store import StoreUnavailable
 from tunnel.registry.transfer import back_up, restore
 
@@ -83,6 +83,21 @@ async def test_a_copy_that_missed_a_write_is_whole_after_the_next(site, monkeypa
         await two.refresh()  # waits for the write to its copy
     async with follower(site) as two:
         assert list(two.directory.nodes) == ["b", "c"]
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+async def test_a_copy_that_was_removed_or_replaced_is_whole_after_the_next_write(site, is_older):
+    async with pair(site) as (one, two):
+        path = site.settings(2).state / FILE_NAME
+        older = path.read_bytes()
+        for name in "ab":
+            if name == "b":
+                path.write_bytes(older) if is_older else path.unlink()
+            await invite(one, name)
+            await in_step(one, two)
+            await two.refresh()  # waits for the write to its copy
+    async with follower(site) as two:
+        assert list(two.directory.nodes) == ["a", "b"]
 
 
 async def test_a_rotation_is_registered_once_the_store_is_back(site, monkeypatch):

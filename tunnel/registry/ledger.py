@@ -1,5 +1,6 @@
 """The registry's records in memory, indexed so that nothing is ever given to two nodes."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -113,6 +114,11 @@ class Ledger:
     @property
     def founded(self) -> int:
         return min((relay.founded for relay in self.relays.values()), default=0)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether it has anything that an operator would miss."""
+        return bool(self.nodes) or any(each.is_usable(time.time()) for each in self.tokens())
 
     def continues(self, earlier: "Ledger") -> bool:
         same = self.founded == earlier.founded or not earlier.nodes

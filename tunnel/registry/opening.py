@@ -1,6 +1,5 @@
 """Opens a relay's registry: on its own file, on etcd, or as a copy of another relay's."""
 
-import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -112,8 +111,7 @@ def _check_place(local: SqliteStore, ledger: Ledger, *, is_copy: bool, shared: b
             f"{local.path} is a copy of a registry kept in etcd; pass its --store, "
             "or leave it with `tunnel move-registry --to sqlite`"
         )
-    has_tokens = any(each.is_usable(time.time()) for each in ledger.tokens())
-    if shared and not is_copy and (ledger.nodes or has_tokens):
+    if shared and not is_copy and ledger.is_in_use:
         raise UsageError(
             f"{local.path} holds nodes or tokens that --store would leave behind; "
             "take them along with `tunnel move-registry --to etcd`, or move the file away"

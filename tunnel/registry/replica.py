@@ -158,6 +158,8 @@ class Replica:
         if not (self._is_shared or self.read_only):
             return
         try:
+            if copied and (await self._local.read(copied.revision)).revision != copied.revision:
+                copied = None  # the file has been removed or replaced
             await self._local.overwrite(ledger.since(copied), is_copy=True)
             self._copied = ledger
         except TunnelError as error:

@@ -91,9 +91,10 @@ async def move_to_etcd(settings: RelaySettings, *, force: bool) -> Ledger:
     ledger = Ledger().after(source)
     async with open_etcd(settings) as store:
         there = Ledger().after(await store.read())
-        if there.nodes and there.nodes != ledger.nodes and not force:
+        if there.is_in_use and not _is_within(there, ledger) and not force:
             raise TunnelError(
-                f"the store already holds another registry ({len(there.nodes)} nodes); "
+                f"the store already holds another registry ({len(there.nodes)} nodes and "
+                f"{len(there.tokens())} tokens); "
                 "pass --force to replace it"
             )
         running = Ledger()  # relays that are already on the store stay registered
@@ -117,10 +118,14 @@ async def move_to_sqlite(settings: RelaySettings, *, force: bool) -> Ledger:
         raise TunnelError("the store holds no registry; check --store")
     here = Ledger().after(await local.read())
     ledger = Ledger().after(source)
-    if here.nodes and not (await local.is_copy() and ledger.continues(here)) and not force:
+    if here.is_in_use and not (await local.is_copy() and ledger.continues(here)) and not force:
         raise TunnelError(f"{local.path} holds what the store lacks; pass --force to replace it")
     await _take_over(local, source)
     return ledger
+
+
+def _is_within(part: Ledger, whole: Ledger) -> bool:
+    return part.nodes in ({}, whole.nodes) and all(whole.token(each.id) for each in part.tokens())
 
 
 async def _take_over(local: SqliteStore, source: Changes) -> None:
