@@ -414,7 +414,7 @@ class AgentCore(Core):
         elif isinstance(message, Refusal):
             direct.lose(now)
         else:
-            raise ProtocolError(f"an agent may not send {type(message).__name__}")
+            self._on_peer_message(direct.peer, message, now)
         self._settle(direct, now)
 
     def _set_offer(self, offer: Offer) -> None:

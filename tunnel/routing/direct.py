@@ -23,7 +23,7 @@ from tunnel.link.connection import Connection, DirectPort
 from tunnel.link.dialler import Demand, Dialler
 from tunnel.link.link import Link
 from tunnel.link.outbox import Action, Outbox
-from tunnel.protocol.messages import Candidates, Refusal, Transport, to_frame
+from tunnel.protocol.messages import Candidates, Refusal, Transport
 from tunnel.routing import birthday
 from tunnel.routing.bulk import PERIOD, BulkChoice
 from tunnel.routing.peer import Peer
@@ -169,9 +169,7 @@ class DirectPath(Timed):
             coin=self._rng.randint(1, 2) if self._retry > 2 * _FIRST_RETRY else 0,
         )
         self._enter(Attempt.PUNCHING, now)
-        frame = to_frame(self._own)
-        frame.offset = next(self._outbox.serials)
-        self.peer.path.send(frame, now)
+        self.peer.tell(self._own, now)
         self._bytes = self.peer.path.bytes_sent
         if self._theirs:
             self._punch(now)

@@ -14,6 +14,7 @@ from tunnel.protocol.flow import Flow
 from tunnel.protocol.flow_end import FlowEnd, FlowState
 from tunnel.protocol.flow_numbers import FlowNumbers, read_reset, reset_frame
 from tunnel.protocol.frames import LOST, OPEN, RESET, Frame
+from tunnel.protocol.messages import Message, to_frame
 from tunnel.protocol.opening import Opening, split_opening
 from tunnel.protocol.reasons import ProtocolError, Reason, Refused
 from tunnel.protocol.throttle import Throttle
@@ -141,6 +142,12 @@ class Peer(Timed):
         if self._throttle.waiting:
             self._outbox.actions.append(GiveTurns(self))
         return None
+
+    def tell(self, message: Message, now: float) -> None:
+        """Send another agent a message, by whichever link leads there."""
+        frame = to_frame(message)
+        frame.offset = next(self._outbox.serials)
+        self.path.send(frame, now)
 
     def next_turn(self) -> FlowEnd | None:
         number = self._throttle.next_turn()
