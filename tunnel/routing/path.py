@@ -52,13 +52,18 @@ class Path:
         if link is None:
             return
         self.bytes_sent += len(frame.payload)
-        if twice:
-            self._send_twice(link, frame, now)
-        elif ready := frame if link.incarnation == self._incarnation else self._seal(frame):
-            if frame.kind == ACK and end and end.flow.done:  # it only lets the other end forget
-                link.send_late(ready, now)
-            else:
-                link.send(ready, now)
+        if not (ready := self._ready_for(link, frame)):
+            return
+        if twice and (second := self.copy_link) and _has_room_for_copy(second, frame, now):
+            # So that neither a lost packet nor a dead path holds a heartbeat up. On one link the
+            # copy takes TLS, which costs a fraction of what QUIC does, and so it goes first.
+            link.send(_as_copy(ready) if second is link else ready, now)
+            if late := self._ready_for(second, frame, ready):
+                second.send_late(late, now)
+        elif frame.kind == ACK and end and end.flow.done:  # it only lets the other end forget
+            link.send_late(ready, now)
+        else:
+            link.send(ready, now)
 
     def send_packet(self, payload: bytes, now: float, *, twice: bool = False) -> None:
         """Packets are sealed on a direct link too, since that is what weeds out their copies."""
@@ -67,33 +72,25 @@ class Path:
             return
         self.bytes_sent += len(payload)
         if twice and second and _has_room_for_copy(second, frame, now):
-            self._send_copy(second, self._addressed(frame, second), now)
+            second.send(self._addressed(_as_copy(frame) if second is link else frame, second), now)
         link.send(self._addressed(frame, link), now)
 
-    def _send_twice(self, link: Link | LocalLink, frame: Frame, now: float) -> None:
-        """So that neither a lost packet nor a dead path holds a heartbeat up."""
-        second = self.copy_link
-        assert second
-        ends_there = link.incarnation == self._incarnation == second.incarnation
-        sealed = frame if ends_there else self._seal(frame)
-        if _has_room_for_copy(second, frame, now):
-            copy = frame if second.incarnation == self._incarnation else sealed
-            if copy:
-                self._send_copy(second, copy, now)
-                if second is link and second.lanes.has_second_pipe:
-                    second.send_late(copy, now)  # QUIC costs several times what TLS does
-                    return
-        if first := frame if link.incarnation == self._incarnation else sealed:
-            link.send(first, now)
-
-    def _send_copy(self, second: Link, frame: Frame, now: float) -> None:
-        second.send(replace(frame, flags=frame.flags | COPY) if second is self.link else frame, now)
-
-    def _seal(self, frame: Frame) -> Frame | None:
+    def _ready_for(
+        self, link: Link | LocalLink, frame: Frame, earlier: Frame | None = None
+    ) -> Frame | None:
+        """Sealed if a relay will forward it, and only once: `earlier` is for another link."""
+        if link.incarnation == self._incarnation:
+            return frame
+        if earlier and earlier is not frame:
+            return earlier
         return self.seal.seal(SEALED, frame.flow, frame.encode()) if self.seal else None
 
     def _addressed(self, frame: Frame, link: Link | LocalLink) -> Frame:
         return replace(frame, peer=0) if link.incarnation == self._incarnation else frame
+
+
+def _as_copy(frame: Frame) -> Frame:
+    return replace(frame, flags=frame.flags | COPY)
 
 
 def _has_room_for_copy(link: Link, frame: Frame, now: float) -> bool:
