@@ -6,6 +6,7 @@ from functools import partial
 from perf import generator, peers, sites
 from perf.generator import Route
 from perf.row import Figure, Row, Target, Trial
+from tests.lab.testbed import FORWARDED
 
 _MBIT = 20
 _LINE = {"rtt_ms": 40, "mbit": _MBIT, "queue_ms": 300}
@@ -45,6 +46,17 @@ def eight_nodes(trial: Trial, mode: str) -> tuple[float, ...]:
         relay.join(node, "--expose", f"{peers.SERVICE}=127.0.0.1:{generator.serve(node)}")
         routes.append(Route(relay.host, relay.address_of(node.name, peers.SERVICE)))
     return _beats_beside(trial, routes, mode)
+
+
+def through_the_relay(trial: Trial) -> tuple[float, ...]:
+    """Data and acknowledgements both cross the relay's line in both directions."""
+    lab = trial.lab
+    relay, a, b = lab.relay(), lab.hidden_host("a"), lab.hidden_host("b")
+    relay.host.shape(**_LINE)
+    relay.join(b, "--expose", f"{peers.SERVICE}=127.0.0.1:{generator.serve(b)}", "--no-direct")
+    relay.address_of("b", peers.SERVICE)
+    relay.join(a, "--forward", f"{FORWARDED}=b/{peers.SERVICE}").wait_until_online("b")
+    return _beats_beside(trial, [Route(a, FORWARDED)])[:3]
 
 
 def _beats_beside(trial: Trial, routes: list[Route], mode: str = "upload") -> tuple[float, ...]:
@@ -93,4 +105,10 @@ ROWS = (
         _beat_figures("to 8 nodes")),
     Row("from-eight", "sharing", ("tunnel",), partial(eight_nodes, mode="download"),
         _beat_figures("from 8 nodes")),
+    Row("via-relay", "sharing", ("tunnel",), through_the_relay, (
+        Figure("heartbeat p50 above idle, a transfer between two agents, ms",
+               (Target("at most", 15),)),
+        Figure("p99, ms"),
+        Figure("its share of the relay's line, %"),
+    )),
 )  # fmt: skip

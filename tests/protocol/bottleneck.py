@@ -170,6 +170,16 @@ class Path:
         while (number := self.throttle.next_turn()) is not None:
             self.transfers[number].read()
 
+    def resume_later(self):
+        """Timers are up to a millisecond late."""
+        line, wait = self.line, self.throttle.resume_at - self.here()
+        if wait < inf:
+            line.at(line.now + max(wait, 0) + 0.001 * line.random.random(), self._resume)
+
+    def _resume(self):
+        self.throttle.on_time(self.here())
+        self.give_turns()
+
     def _pause(self, mean):
         line = self.line
         self.paused_until = line.now + line.random.expovariate(1 / mean)
@@ -207,6 +217,7 @@ class Transfer:
         while self.left and (size := min(self.left, self.sender.outbound.room())):
             self.left -= size
             self.sender.send(bytes(size), self.path.here())
+            self.path.resume_later()
 
     def _out(self, frame):
         line, size = self.path.line, HEADER_SIZE + len(frame.payload)

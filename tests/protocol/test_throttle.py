@@ -54,6 +54,17 @@ def test_eight_busy_hosts_share_a_line_fairly(unlike, seed):
     assert sum(shares) > 0.9 and min(shares) > 0.6 * max(shares)
 
 
+@pytest.mark.parametrize("paths", [1, 4])
+@pytest.mark.parametrize("mbit", [5, 20, 50])
+def test_the_queue_stays_short_where_acknowledgements_share_it(mbit, paths):
+    line = Line(mbit)
+    line.down = line.up  # as on Wi-Fi, or at a relay
+    transfers = [Path(line).transfer() for _ in range(paths)]
+    line.run(5)
+    queues, shares = line.measure(5, *transfers)
+    assert sum(shares) > 0.85 and p99(queues) < 0.04
+
+
 def test_a_long_line_settles_after_slow_start():
     line = Line(rtt=0.2, seed=1)
     transfer = Path(line).transfer()

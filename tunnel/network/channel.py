@@ -33,7 +33,7 @@ class Channel:
     def __init__(self, first_mark: int, dropped: Callable[[str, int], None]) -> None:
         self.fresh: list[bytes] = []
         self.queue = FairQueue()
-        self.deadline = inf
+        self.deadline = self._probe_at = inf
         self._dropped = dropped
         self._pacer = Pacer(first_mark)
         self._probe_wait = MIN_PROBE_WAIT
@@ -54,7 +54,7 @@ class Channel:
     def poll(self, now: float) -> list[bytes]:
         """The payloads to send now."""
         pacer, queue = self._pacer, self.queue
-        room, limit = pacer.window - pacer.in_flight, pacer.bundle_limit
+        room, limit = min(pacer.window - pacer.in_flight, pacer.pace.room(now)), pacer.bundle_limit
         packets, self.fresh = self.fresh, []
         size = sum(map(len, packets))
         if size <= limit and size < room and not queue.size:
@@ -69,13 +69,15 @@ class Channel:
                 packets = self._take_turns(packets, room, now)
             payloads = self._bundle(packets, limit, now) if packets else []
         if not queue.size:
-            self.deadline = inf
-        elif payloads or self.deadline == inf:
-            self.deadline = now + 2 * pacer.rtt + self._probe_wait
-        elif now >= self.deadline:  # the last marks or their reports were lost
+            self._probe_at = inf
+        elif payloads or self._probe_at == inf:
+            self._probe_at = now + 2 * pacer.rtt + self._probe_wait
+        elif now >= self._probe_at:  # the last marks or their reports were lost
             self._probe_wait = min(2 * self._probe_wait, MAX_PROBE_WAIT)
-            self.deadline = now + min(2 * pacer.rtt, MAX_PROBE_WAIT) + self._probe_wait
+            self._probe_at = now + min(2 * pacer.rtt, MAX_PROBE_WAIT) + self._probe_wait
             payloads.append(self._header(pacer.mark(now)))
+        is_paced = queue.size and pacer.in_flight < pacer.window
+        self.deadline = pacer.pace.next_at if is_paced else self._probe_at
         if self._report is not _NO_REPORT:
             payloads.append(self._header(0))
         return payloads

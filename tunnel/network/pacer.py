@@ -20,6 +20,7 @@ from tunnel.network.limits import (
 )
 from tunnel.network.loss import ONE_DATAGRAM, BundleSize
 from tunnel.protocol.copa import MIN_WINDOW, Copa
+from tunnel.protocol.pace import Pace
 
 COUNTS, MICROSECONDS = 1 << 16, 1 << 32  # a report's numbers wrap at these
 _MARKS = 0xFFFFFFFF
@@ -43,6 +44,7 @@ class Pacer:
         self.control = Copa()
         self.window = self.control.window
         self.bundle_limit = self._mark_every = self.control.chunk
+        self.pace = Pace()
         self.in_flight = 0
         self.rtt = 0.0
         self._bundle_size = BundleSize()
@@ -61,6 +63,7 @@ class Pacer:
         self._bundles += 1
         self._datagrams += -(-size // ONE_DATAGRAM)
         self.in_flight += size
+        self.pace.on_sent(size, now)
         due = self._size - self._marked.size >= self._mark_every or self.in_flight >= self.window
         return self.mark(now) if due else 0
 
@@ -123,6 +126,7 @@ class Pacer:
         least = SHORT_PATH_WINDOW if now < self._short_until else 0
         control.window = min(control.window, self._ceiling)
         self.window = min(max(control.window, least, self._floor), self._ceiling)
+        control.set_pace(self.pace, self.window)
         burst = least or int(max(control.chunk, self._floor / _BURSTS_PER_FLOOR))
         self.bundle_limit = min(self._bundle_size.limit, burst)
         # Whole segments seldom fill a burst, and a mark on every second one would time them both.

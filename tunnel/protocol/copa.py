@@ -10,8 +10,8 @@ Departures from the paper:
 
 - The queue is measured one way, so traffic in the other direction does not slow the sender.
 - A sender's own bytes are a constant plus a few milliseconds of its rate, since a process, unlike
-  a kernel, is often that late. It may add the jitter, and more when the way back has a queue.
-- The window falls faster than it rises, and is not paced: acknowledgements clock it.
+  a kernel, is often that late. It may add the jitter, and a little when the way back has a queue.
+- The window falls faster than it rises. Its pace is only a little above its rate, not twice that.
 - A sudden jump in delay is a pipe that mends a loss, or a pause. The window waits it out.
 - Where the delay leaps by more than the window explains, round after round, it says little. The
   window then keeps a floor, or a line with loss and jitter would starve it.
@@ -29,8 +29,9 @@ Departures from the paper:
 from enum import Enum, auto
 from math import inf
 
-from tunnel.limits import KIB, MAX_CHUNK, MAX_WINDOW
+from tunnel.limits import KIB, MAX_CHUNK, MAX_WINDOW, MIB
 from tunnel.protocol.delay import BASE_MEMORY, Delay
+from tunnel.protocol.pace import LEAST_BURST, Pace
 
 MIN_WINDOW = MIN_CHUNK = 2 * KIB  # dozens of paths fit on a home line with no queue
 _FIRST_WINDOW = 32 * KIB
@@ -42,7 +43,11 @@ _OWN_TIME = 0.002
 _OWN_SHARE = 0.05  # of the round trip
 # A chunk takes the longer of these, since its own passage must not look like a full queue.
 _CHUNK_TIME, _CHUNK_SHARE = 0.0012, 0.3  # the share is of that time
-_REVERSE_SHARE = 0.5  # of the queue on the way back, which makes acknowledgements come in bursts
+_REVERSE_SHARE = 0.5  # of the queue on the way back; bounded, since that queue may be our own
+
+_PACE, _HURRIED_PACE = 1.15, 2.3  # windows in a round trip; the second in slow start or to compete
+# A window this large keeps a processor busy, so it may make up for pauses of this share of a trip.
+_BUSY_WINDOW, _BUSY_SHARE = 4 * MIB, 1 / 3
 
 # A dense stream smooths jitter into a queue, so it is measured while few chunks are in flight or
 # there is no queue. The gain is low, or a few bursts of other senders would earn one the line.
@@ -62,7 +67,7 @@ _FULL_ROUNDS, _FULL_TIME = 6, 0.3  # with no empty queue, which is longer than a
 _DRAIN = 0.25  # of the window in a round trip, at least
 _DRAIN_ROUNDS, _DRAIN_TIME = 3, 3.0  # other senders' slow starts are over by then
 
-_GOAL = 2.5  # times the round trip that others make; so it takes about half of the line
+_GOAL = 4  # times the round trip that others make; so loss, not the window, sets its share
 _SHORT_QUEUE = 0.025  # may be only jitter or a busy host, so it is allowed for instead
 _LONG_RTT = 0.1  # but a round trip as long as this may hide more of a queue
 _SHARE_KEPT = 0.95  # in each round trip with no rival, in case one comes back
@@ -101,6 +106,14 @@ class Copa:
     def on_window_full(self, now: float) -> None:
         self._full_at = now
 
+    def set_pace(self, pace: Pace, window: float) -> None:
+        """Call it after `on_ack`, with the window that is in force."""
+        if rtt := self._delay.rtt:
+            is_hurried = self._start_rate is not None or self.mode is Mode.COMPETE
+            pace.rate = (_HURRIED_PACE if is_hurried else _PACE) * window / rtt
+            pauses = _BUSY_SHARE * self._delay.base_rtt * min(window / _BUSY_WINDOW, 1)
+            pace.burst = LEAST_BURST + pauses
+
     def on_ack(self, size: int, rtt: float, one_way: float, now: float) -> None:
         """`one_way` may be off by any constant, such as the offset between two clocks."""
         delay = self._delay
@@ -111,7 +124,7 @@ class Copa:
             jitter = _JITTER_TIMES * delay.zigzag - _JITTER_LESS
             self._jitter += (jitter - self._jitter) * _JITTER_GAIN
         noise = max(min(self._jitter, _SHORT_QUEUE), self._slack if now < self._slack_ends else 0)
-        allowed = own + noise + _REVERSE_SHARE * delay.reverse_queue
+        allowed = own + noise + min(_REVERSE_SHARE * delay.reverse_queue, own)
         step = self._step(allowed, now)
         if step < 0 or now < self._full_at + 2 * delay.rtt:
             self._set_window(self.window + step * size)

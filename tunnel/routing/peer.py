@@ -159,6 +159,8 @@ class Peer(Timed):
 
     def send(self, end: FlowEnd, data: bytes, now: float) -> None:
         end.flow.send(data, now)
+        if self._throttle.resume_at < self.deadline:
+            self._outbox.wake(self, self._throttle.resume_at)
         self.flush(end, now)
 
     def flush(self, end: FlowEnd, now: float) -> None:
@@ -229,12 +231,14 @@ class Peer(Timed):
             self._sync(list(self._unsettled), now)
         if now >= self._sweep_at:
             self._sweep(now)
+        self._throttle.on_time(now)
+        if self._throttle.waiting:
+            self._outbox.actions.append(GiveTurns(self))
         if now >= self._age_at:
             self.numbers.age()
             self._age_at = now + window if self.numbers else inf
-        self._outbox.wake(
-            self, min(self._offline_at, self._lost_at + window, self._sweep_at, self._age_at)
-        )
+        soonest = min(self._offline_at, self._lost_at + window, self._sweep_at, self._age_at)
+        self._outbox.wake(self, min(soonest, self._throttle.resume_at))
 
     def _deliver(self, end: FlowEnd, frame: Frame, now: float) -> None:
         if end.state is _OPEN:
@@ -291,8 +295,6 @@ class Peer(Timed):
             elif now - end.flow.heard_at > longest_wait:
                 refusal = Refused(Reason.EXPIRED, f"{self} has a link but does not answer")
                 self.close(end, refusal, now)
-        if self._throttle.waiting:
-            self._outbox.actions.append(GiveTurns(self))
         self._sweep_at = now + SWEEP if self._unsettled or self._unchecked else inf
 
     def _report(self, end: FlowEnd, refusal: Refused) -> None:
