@@ -221,7 +221,7 @@ class Copa:
             self._enter(Mode.DEFAULT, now)
         elif abs(queue - others) + abs(queue - earlier) < _OWN_TIME:
             # No queue stands so still: the way has become longer.
-            self._delay, self._start_rate = Delay(), 0.0
+            self._delay, self._start_rate, self.window = Delay(), 0.0, _FIRST_WINDOW
             self._enter(Mode.DEFAULT, now)
         elif queue < _SHORT_QUEUE and rtt < _LONG_RTT:
             if not others:  # one false sample may have set the base, which will be forgotten
