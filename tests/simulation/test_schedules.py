@@ -49,6 +49,7 @@ class Schedule:
         """A flow is refused while its node is offline. A relay that has lost a node gives its
         flows up once another relay reaches it.
         """
+        waiting = [each for each in self.cluster.conversations.values() if not each.server]
         self.clock.wait(seconds)
         several = len(self.cluster.relays) > 1
         self.doom(
@@ -57,7 +58,7 @@ class Schedule:
                 and (
                     seconds > RESUME_WINDOW - 2
                     or (seconds > 1 and each.began > self.clock.now - seconds - 1)
-                    or (seconds > 1 and not each.server)  # it was waiting for an idle agent
+                    or (seconds > 1 and each in waiting)  # for an idle agent
                     or (seconds > 1 and several and each.entrance not in self.cluster.agents)
                 )
             )
