@@ -20,6 +20,7 @@ class Throttle:
         self.control = Copa()
         self.in_flight = 0
         self.resume_at = inf  # when to call `on_time`; until then it is ahead of its pace
+        self.full_at = -inf
         self._pace = Pace()
         self.waiting: dict[int, None] = {}  # flow numbers, longest wait first
         self._turn: int | None = None
@@ -57,6 +58,7 @@ class Throttle:
         self._pace.on_sent(size, now)
         self.resume_at = self._pace.next_at if self._pace.next_at > now else inf
         if self.is_full:
+            self.full_at = now
             self.control.on_window_full(now)
 
     def on_time(self, now: float) -> None:

@@ -258,7 +258,7 @@ class DirectPath(Timed):
             self.lose(now)
             return
         if not link.sound("tls"):
-            self.bulk.count(link, self.peer.path.bytes_sent, self.peer.is_held_back, now)
+            self.bulk.count(link, self.peer.path.bytes_sent, self.peer.is_held_back(now), now)
         if self._measure_at <= now < self._entered_at + self._attempt_time:
             self._measure_at = now + PERIOD
             link.measure(now)  # or one slow first answer could keep flows off it for long

@@ -86,9 +86,9 @@ class Peer(Timed):
     def online(self) -> bool:
         return self.reach is not Reach.OFFLINE
 
-    @property
-    def is_held_back(self) -> bool:
-        return self._throttle.is_full
+    def is_held_back(self, now: float) -> bool:
+        """Between its paced chunks, a throttle has room for moments."""
+        return self._throttle.is_full or now < self._throttle.full_at + SWEEP
 
     def route(self, link: Link | LocalLink, now: float, bulk_link: Link | None = None) -> None:
         """These links lead there now."""
